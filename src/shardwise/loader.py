@@ -1,0 +1,298 @@
+"""Global batches, split over the data-parallel ranks.
+
+The order of samples depends on the seed and the epoch alone, and a position is a count of samples in that order.
+So the batches are the same on any number of ranks, and a saved position means the same on all of them.
+"""
+
+import copy
+import dataclasses
+import itertools
+import math
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import xxhash
+from torch.distributed.device_mesh import DeviceMesh
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
+
+from shardwise.errors import UsageError
+
+_DATA_AXES = ("replicate", "shard", "fsdp")
+
+
+class Loader:
+    """Gives each rank its share of every global batch, on its device.
+
+    Every rank takes the same number of steps, and each sample goes to exactly one rank. Shares differ by at most one
+    sample; a rank that gets none is given a batch of the usual structure with no rows.
+
+    A `for` loop runs to the end of the current epoch. Put the loader in the state that you `save`, and it resumes
+    after the last batch that it gave, on any number of ranks.
+
+    Args:
+        dataset: Anything with `len` and indexing, or an iterable that gives every rank the same samples.
+        batch_size: Samples in a batch, over all ranks together.
+        shuffle: Use a new order in each epoch. It needs no memory, however large the dataset.
+        seed: Decides that order.
+        collate: Turns a list of samples into a batch. The default is torch's.
+        mesh: The mesh given to `shard`. Ranks that differ only along its other axes get the same share.
+        device: Where tensors go. The default is the current accelerator, or the CPU if there is none.
+        prefetch: How many batches are on their way to the device while you work on one.
+        workers: Processes that read and collate for this rank. With 0 the rank does it itself.
+
+    Attributes:
+        epoch: The epoch of the current batch, from 0.
+        weight: What to multiply this rank's mean loss by, so that the gradient is that of the whole batch's mean.
+            It is 1 when the shares are equal and 0 for an empty share.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset[Any] | Iterable[Any],
+        batch_size: int,
+        *,
+        shuffle: bool = False,
+        seed: int = 0,
+        collate: Callable[[list[Any]], Any] | None = None,
+        mesh: DeviceMesh | str | None = None,
+        device: torch.device | str | None = None,
+        prefetch: int = 2,
+        workers: int = 0,
+    ) -> None:
+        for name, value, least in (("batch_size", batch_size, 1), ("prefetch", prefetch, 0), ("workers", workers, 0)):
+            if not isinstance(value, int) or value < least:
+                raise UsageError(f"{name} must be an integer of at least {least}, not {value!r}")
+        self._length = _length_of(dataset)
+        if self._length is None and (shuffle or workers):
+            raise UsageError("shuffle= and workers= need a dataset with len() and indexing, and this one is a stream")
+        self._splitter = _Splitter(collate or default_collate, *_data_rank(mesh))
+        self._dataset: Any = dataset
+        self._batch_size = batch_size
+        self._seed = seed if shuffle else None
+        self._device = device
+        self._prefetch = prefetch
+        self._workers = workers
+        self._position = 0
+        self.epoch = 0
+        self.weight = 1.0
+
+    def __len__(self) -> int:
+        """Steps in a whole epoch."""
+        if self._length is None:
+            raise TypeError("a Loader over a stream has no length")
+        return math.ceil(self._length / self._batch_size)
+
+    def __iter__(self) -> Iterator[Any]:
+        self.epoch, self._position = self._next_sample()
+        shares = self._streamed() if self._length is None else self._indexed(self._length)
+        for share in _prefetched(shares, _resolve(self._device), self._prefetch):
+            self._position += share.total
+            self.weight = share.size * self._splitter.ranks / share.total
+            yield share.batch
+        self.epoch, self._position = self.epoch + 1, 0
+
+    def state_dict(self) -> dict[str, int | None]:
+        """The position after the last batch given. It is the same on every rank."""
+        epoch, position = self._next_sample()
+        return {"epoch": epoch, "position": position, "length": self._length, "seed": self._seed}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go to a saved position. The number of ranks and the batch size may have changed, the order may not."""
+        if (state["length"], state["seed"]) != (self._length, self._seed):
+            raise UsageError(
+                f"the saved position is in {_describe(state['length'], state['seed'])}, but this Loader has "
+                f"{_describe(self._length, self._seed)}; to start on new data, leave the loader out of what you load"
+            )
+        self.epoch, self._position = state["epoch"], state["position"]
+
+    def _next_sample(self) -> tuple[int, int]:
+        return (self.epoch + 1, 0) if self._position == self._length else (self.epoch, self._position)
+
+    def _indexed(self, length: int) -> Iterable["_Share"]:
+        order = _Order(length, self._seed, self.epoch)
+        starts = range(self._position, length, self._batch_size)
+        # Without a generator of its own, DataLoader would draw from the one that the model's dropout uses.
+        generator = torch.Generator().manual_seed(_hash(self._seed, self.epoch, self._position, self._splitter.rank))
+        shares = _IndexedShares(self._dataset, order, starts, self._splitter)
+        return DataLoader(shares, batch_size=None, collate_fn=_same, num_workers=self._workers, generator=generator)
+
+    def _streamed(self) -> Iterator["_Share"]:
+        stream = itertools.islice(self._dataset, self._position, None)
+        while samples := list(itertools.islice(stream, self._batch_size)):
+            yield self._splitter.share(len(samples), samples.__getitem__)
+
+
+class _Share(NamedTuple):
+    batch: Any
+    size: int
+    total: int  # Samples in the global batch.
+
+
+@dataclasses.dataclass(frozen=True)
+class _Splitter:
+    collate: Callable[[list[Any]], Any]
+    rank: int
+    ranks: int
+
+    def share(self, total: int, sample: Callable[[int], Any]) -> _Share:
+        each, extra = divmod(total, self.ranks)
+        start, size = self.rank * each + min(self.rank, extra), each + (self.rank < extra)
+        if size:
+            return _Share(self.collate([sample(index) for index in range(start, start + size)]), size, total)
+        one, two = (self.collate([copy.deepcopy(sample(0)) for _ in range(count)]) for count in (1, 2))
+        return _Share(_emptied(one, two), 0, total)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Order:
+    """A permutation that is computed, not stored: a Feistel network, applied until its result is in range."""
+
+    length: int
+    seed: int | None
+    epoch: int
+
+    def __getitem__(self, index: int) -> int:
+        if self.seed is None:
+            return index
+        bits = max(3, (self.length.bit_length() + 1) // 2)
+        while True:
+            left, right = divmod(index, 1 << bits)
+            for stage in range(4):
+                left, right = right, (left + _hash(self.seed, self.epoch, stage, right)) % (1 << bits)
+            index = left << bits | right
+            if index < self.length:
+                return index
+
+
+@dataclasses.dataclass
+class _IndexedShares(Dataset[_Share]):
+    dataset: Any
+    order: _Order
+    starts: range
+    splitter: _Splitter
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __getitem__(self, index: int) -> _Share:
+        start = self.starts[index]
+        total = min(self.starts.step, self.starts.stop - start)
+        return self.splitter.share(total, lambda offset: self.dataset[self.order[start + offset]])
+
+
+def _hash(*numbers: int | None) -> int:
+    return xxhash.xxh64_intdigest(" ".join(map(str, numbers)).encode())
+
+
+def _same(share: Any) -> Any:
+    return share
+
+
+def _describe(length: int | None, seed: int | None) -> str:
+    return "a stream" if length is None else f"{length} samples {'in order' if seed is None else f'with seed {seed}'}"
+
+
+def _length_of(dataset: Any) -> int | None:
+    if isinstance(dataset, DataLoader):
+        raise UsageError("Loader takes the place of a DataLoader: give it the dataset, and collate_fn as collate=")
+    if not isinstance(dataset, IterableDataset) and hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__"):
+        if len(dataset) == 0:
+            raise UsageError("the dataset is empty")
+        return len(dataset)
+    if not isinstance(dataset, Iterable):
+        raise UsageError(f"a dataset needs len() and indexing, or must be iterable; got {type(dataset).__name__}")
+    return None
+
+
+def _data_rank(mesh: DeviceMesh | str | None) -> tuple[int, int]:
+    """This rank's place among the ranks that see different data, and their number."""
+    if mesh is None or isinstance(mesh, str):
+        if dist.is_initialized():
+            return dist.get_rank(), dist.get_world_size()
+        # `shard` will start the process group later, from the same variables.
+        return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    names = mesh.mesh_dim_names or ()
+    axes = [0] if mesh.ndim == 1 else [axis for axis, name in enumerate(names) if name in _DATA_AXES]
+    if not axes:
+        raise UsageError(f"the mesh needs an axis named one of {', '.join(_DATA_AXES)}; it has {names or 'no names'}")
+    rank, ranks = 0, 1
+    for axis in axes:
+        rank, ranks = rank * mesh.size(axis) + mesh.get_local_rank(axis), ranks * mesh.size(axis)
+    return rank, ranks
+
+
+def _resolve(device: torch.device | str | None) -> torch.device:
+    if device is not None:
+        return torch.device(device)
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
+def _prefetched(shares: Iterable[_Share], device: torch.device, depth: int) -> Iterator[_Share]:
+    """Move batches to the device `depth` steps early, on a stream of their own where the device has streams."""
+    stream = torch.Stream(device) if device.type in ("cuda", "xpu") else None
+
+    def send(tensor: torch.Tensor) -> torch.Tensor:
+        if stream is None or tensor.device.type != "cpu":
+            return tensor.to(device)
+        with stream:
+            moved = tensor.pin_memory().to(device, non_blocking=True)
+        moved.record_stream(torch.accelerator.current_stream(device))
+        return moved
+
+    sent = ((_map_tensors(send, share), stream.record_event() if stream else None) for share in shares)
+    waiting = deque(itertools.islice(sent, depth))
+    while True:
+        waiting.extend(itertools.islice(sent, 1))
+        if not waiting:
+            return
+        share, arrived = waiting.popleft()
+        if arrived is not None:
+            torch.accelerator.current_stream(device).wait_event(arrived)
+        yield share
+
+
+def _map_tensors(function: Callable[[torch.Tensor], torch.Tensor], batch: Any) -> Any:
+    if isinstance(batch, torch.Tensor):
+        return function(batch)
+    parts = _parts(batch)
+    return batch if parts is None else _rebuilt(batch, [_map_tensors(function, part) for part in parts])
+
+
+def _emptied(one: Any, two: Any) -> Any:
+    """A batch of no samples, from a batch of one and a batch of two: whatever grew between them shrinks to nothing."""
+    if isinstance(one, torch.Tensor | np.ndarray):
+        return one[(*(slice(None if a == b else 0) for a, b in zip(one.shape, two.shape, strict=False)), ...)]
+    first, second = _parts(one), _parts(two)
+    if first is None or second is None:
+        return one
+    return _rebuilt(one, list(map(_emptied, first, second)) if len(first) == len(second) else [])
+
+
+def _parts(batch: Any) -> list[Any] | None:
+    if isinstance(batch, Mapping):
+        return list(batch.values())
+    if isinstance(batch, list | tuple):
+        return list(batch)
+    if dataclasses.is_dataclass(batch):
+        return [getattr(batch, field.name) for field in dataclasses.fields(batch)]
+    return None
+
+
+def _rebuilt(batch: Any, parts: list[Any]) -> Any:
+    """A container of `batch`'s type that holds `parts`."""
+    if isinstance(batch, list | tuple):
+        return getattr(batch, "_make", type(batch))(parts)
+    if isinstance(batch, Mapping):
+        mapping = copy.copy(batch) if isinstance(batch, MutableMapping) else {}
+        for key, part in zip(batch, parts, strict=False):
+            mapping[key] = part
+        return mapping
+    record = copy.copy(batch)
+    for field, part in zip(dataclasses.fields(batch), parts, strict=True):
+        object.__setattr__(record, field.name, part)  # The dataclass may be frozen.
+    return record
