@@ -1,0 +1,164 @@
+"""Rows become the right tokens, with the loss in the right places, once."""
+
+import json
+import tracemalloc
+from dataclasses import replace
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import tokenizers
+
+from shardwise.train import demo
+from shardwise.train.data import cache
+from shardwise.train.data.cache import prepare
+from shardwise.train.data.examples import IGNORE, Encoder
+from shardwise.train.data.files import DataError
+from shardwise.train.data.rows import Columns
+
+END = "<|end|>"
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {% endif %}"
+)
+# As reasoning models' templates do, this one renders the last reply unlike the earlier ones.
+SHIFTING_TEMPLATE = TEMPLATE.replace(
+    "{{ m.content }}", "{% if loop.last and m.role != 'user' %}(hm) {% endif %}{{ m.content }}"
+)
+CHAT = [
+    {"role": "user", "content": "Say yes"},
+    {"role": "assistant", "content": "yes"},
+    {"role": "user", "content": "Again"},
+    {"role": "Assistant", "content": "YES"},
+]
+
+
+@pytest.fixture
+def tokenizer():
+    return demo.tokenizer()
+
+
+@pytest.fixture
+def prepared(tmp_path, tokenizer):
+    def prepared(records, seq_len=100, seq2seq=False, **more):
+        path = tmp_path / "rows.jsonl"
+        path.write_text("".join(json.dumps(record) + "\n" for record in records))
+        return prepare([str(path)], Columns(), Encoder(tokenizer, seq_len, seq2seq, **more))
+
+    return prepared
+
+
+def spelled(data, tokenizer):
+    """Each example as the text that goes in and the text that is learned."""
+    return [
+        (tokenizer.decode(row["input_ids"]), tokenizer.decode([token for token in row["labels"] if token != IGNORE]))
+        for row in data.examples
+    ]
+
+
+def test_documents_are_packed_so_that_each_token_is_predicted_once(prepared, tokenizer):
+    data = prepared([{"text": "abcde"}, {"text": None}, {"text": " "}, {"text": "fg\r\nh"}], seq_len=4)
+    assert spelled(data, tokenizer) == [("abcd", "bcde"), (f"e{END}fg", f"{END}fg\n"), ("\nh", f"h{END}")]
+    assert data.tokens == 10
+    assert data.notes[0].startswith("rows skipped for an empty value: 2 (first: ")
+
+
+def test_a_document_opens_with_the_token_that_the_model_expects(prepared, tokenizer):
+    tokenizer.add_special_tokens({"bos_token": "<s>"})
+    tokenizer.backend_tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        single="<s> $A", special_tokens=[("<s>", tokenizer.bos_token_id)]
+    )
+    assert spelled(prepared([{"text": "a"}, {"text": "b"}]), tokenizer)[0][0] == f"<s>a{END}<s>b"
+
+
+def test_a_causal_pair_has_loss_on_the_target_alone(prepared, tokenizer):
+    data = prepared([{"prompt": "2+2", "completion": "4"}, {"prompt": "3+3=", "completion": " 6"}], source_prefix="Q: ")
+    assert spelled(data, tokenizer) == [("Q: 2+2\n4", f"4{END}"), ("Q: 3+3= 6", f" 6{END}")]
+    assert data.examples[0]["labels"][:6] == [IGNORE] * 6
+
+
+def test_a_long_pair_keeps_some_of_both_sides_and_is_counted(prepared, tokenizer):
+    data = prepared([{"prompt": "abcdefghij", "completion": "X"}, {"prompt": "abcdef", "completion": "STUVWXYZ"}], 7)
+    assert spelled(data, tokenizer) == [("abcde\nX", f"X{END}"), ("abc\nSTU", "STUV")]
+    assert [note.partition(" (")[0] for note in data.notes] == [
+        "sources truncated to fit --seq-len: 2",
+        "targets truncated to fit --seq-len: 1",
+    ]
+
+
+def test_a_sequence_to_sequence_pair_is_truncated_before_its_end_token(prepared, tokenizer):
+    tokenizer.backend_tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        single=f"$A {END}", special_tokens=[(END, tokenizer.eos_token_id)]
+    )
+    data = prepared([{"prompt": "abcdefgh", "completion": "XY"}], seq_len=5, seq2seq=True)
+    assert spelled(data, tokenizer) == [(f"abcd{END}", f"XY{END}")]
+    assert len(data.notes) == 1
+    with pytest.raises(DataError, match="line 1: a sequence-to-sequence model needs --source-column"):
+        prepared([{"text": "a"}], seq2seq=True)
+
+
+@pytest.mark.parametrize(("template", "last"), [(TEMPLATE, "YES"), (SHIFTING_TEMPLATE, "(hm) YES")])
+def test_a_chat_has_loss_on_the_replies_alone(prepared, tokenizer, template, last):
+    tokenizer.chat_template = template
+    data = prepared([{"messages": CHAT}, {"messages": CHAT[:1]}, {"messages": json.dumps(CHAT)}])
+    assert [learned for _, learned in spelled(data, tokenizer)] == [f"yes{END}{last}{END}"] * 2
+    assert data.notes[0].startswith("chats skipped for having no assistant's reply within --seq-len: 1")
+
+
+def test_chats_in_parquet_give_the_same_tokens(prepared, tokenizer, tmp_path):
+    tokenizer.chat_template = TEMPLATE
+    pq.write_table(pa.Table.from_pylist([{"messages": CHAT}]), tmp_path / "a.parquet")
+    from_parquet = prepare([str(tmp_path / "a.parquet")], Columns(), Encoder(tokenizer, 100, False))
+    assert from_parquet.digest == prepared([{"messages": CHAT}]).digest
+
+
+@pytest.mark.parametrize(
+    ("record", "template", "message"),
+    [
+        ({"text": ["a"]}, None, "line 1: expected text, and found a list"),
+        ({"text": "\ud83d"}, None, r"line 1: \\ud83d is half of a character"),
+        ({"text": ""}, None, "there is nothing to train on; rows skipped for an empty value: 1"),
+        ({"messages": CHAT}, None, "line 1: chat messages need a model with a chat template"),
+        ({"messages": [{"from": "human", "value": "Hi"}]}, TEMPLATE, "line 1: messages must be a list such as"),
+        ({"messages": CHAT}, "{{ raise_exception('No users') }}", "line 1: .* refuses these messages: No users"),
+    ],
+)
+def test_a_row_that_cannot_be_learned_is_named(prepared, tokenizer, record, template, message):
+    tokenizer.chat_template = template
+    with pytest.raises(DataError, match=message):
+        prepared([record])
+
+
+def test_tokens_are_cached_until_the_file_or_the_settings_change(tmp_path, tokenizer, monkeypatch):
+    reads, read_rows = [], cache.read_rows
+    monkeypatch.setattr(cache, "read_rows", lambda *arguments: reads.append(1) or read_rows(*arguments))
+    path, encoder = tmp_path / "a.csv", Encoder(tokenizer, 8, False)
+
+    path.write_text("text\nHello\n\n")
+    first, again = (prepare([str(path)], Columns(), encoder) for _ in range(2))
+    assert len(reads) == 1
+    assert (again.digest, again.notes, again.tokens) == (first.digest, first.notes, first.tokens)
+
+    assert prepare([str(path)], Columns(), replace(encoder, seq_len=3)).digest != first.digest
+    path.write_bytes("Text\r\nHello".encode("utf-16"))
+    assert prepare([str(path)], Columns(), encoder).digest == first.digest
+    path.write_text("text\nHullo\n\n")
+    assert prepare([str(path)], Columns(), encoder).digest != first.digest
+    assert len(reads) == 4
+
+
+def test_more_data_needs_no_more_memory(tmp_path, tokenizer):
+    tokenizer.add_tokens(["word " * 10])  # Few tokens for much text: tracing makes each token slow.
+
+    def peak(rows):
+        path = tmp_path / f"{rows}.json"
+        path.write_text(json.dumps([{"text": "word " * 200}] * rows))
+        tracemalloc.start()
+        try:
+            data = prepare([str(path)], Columns(), Encoder(tokenizer, 2**14, False))
+            assert data.tokens == 21 * rows - 1
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(20_000) < 1.2 * peak(7_000)
