@@ -1,13 +1,66 @@
-"""Fully sharded data-parallel training for PyTorch."""
+"""Fully sharded data-parallel training for PyTorch.
 
-from shardwise.checkpoint.export import export
-from shardwise.checkpoint.full import full_state_dict
+Names are imported on first use, so that the command line starts without waiting for torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from shardwise.errors import ShardwiseError
-from shardwise.loader import Loader
+
+if TYPE_CHECKING:
+    from shardwise.api import shard
+    from shardwise.checkpoint.export import export
+    from shardwise.checkpoint.full import full_state_dict
+    from shardwise.checkpoint.load import load
+    from shardwise.checkpoint.save import save
+    from shardwise.checkpoint.series import Checkpoints
+    from shardwise.engine.gathered import gathered, no_sync
+    from shardwise.engine.report import report
+    from shardwise.loader import Loader
+    from shardwise.planning.precision import Precision
+    from shardwise.tensor.sharded import ShardedTensor
 
 __all__ = [
+    "Checkpoints",
     "Loader",
+    "Precision",
+    "ShardedTensor",
     "ShardwiseError",
     "export",
     "full_state_dict",
+    "gathered",
+    "load",
+    "no_sync",
+    "report",
+    "save",
+    "shard",
 ]
+
+_MODULES = {
+    "Checkpoints": "checkpoint.series",
+    "Loader": "loader",
+    "Precision": "planning.precision",
+    "ShardedTensor": "tensor.sharded",
+    "export": "checkpoint.export",
+    "full_state_dict": "checkpoint.full",
+    "gathered": "engine.gathered",
+    "load": "checkpoint.load",
+    "no_sync": "engine.gathered",
+    "report": "engine.report",
+    "save": "checkpoint.save",
+    "shard": "api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version(__name__)
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

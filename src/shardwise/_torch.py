@@ -1,0 +1,244 @@
+"""Every private name of torch's and Python's that Shardwise uses. Each has a test, so an upgrade fails loudly here."""
+
+import copy
+import ctypes
+import sys
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from types import FrameType
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+Operator = torch._ops.OpOverload
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_T = TypeVar("_T", bound=torch.Tensor)
+_C: Any = torch._C
+
+# Distributed
+
+
+def default_store() -> dist.Store:
+    return dist.distributed_c10d._get_default_store()
+
+
+def sequence_numbers() -> dict[str, int]:
+    """How many operations each registered process group has started here, where its backend counts them."""
+    counts = {}
+    for group, name in list(dist.distributed_c10d._world.pg_names.items()):
+        with suppress(RuntimeError):
+            counts[str(name)] = cast(Any, group)._get_sequence_number_for_group()
+    return counts
+
+
+def source_rank(work: Any) -> int:
+    return int(work._source_rank())
+
+
+def all_gather(group: Any, whole: torch.Tensor, mine: torch.Tensor) -> Any:
+    return group._allgather_base(whole, mine)
+
+
+def reduce_scatter(group: Any, mine: torch.Tensor, whole: torch.Tensor) -> Any:
+    return group._reduce_scatter_base(mine, whole)
+
+
+def current_frame_of(thread: int) -> FrameType | None:
+    return sys._current_frames().get(thread)
+
+
+# Storage
+
+storage_id: Callable[[torch.Tensor], int] = _C._storage_address
+
+
+def storage_holders(tensor: torch.Tensor) -> int:
+    return int(_C._storage_Use_Count(storage_id(tensor)))
+
+
+def advise_memory(tensor: torch.Tensor, advice: int) -> None:
+    """madvise(2) on a tensor that begins at a page boundary."""
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(tensor.data_ptr()), ctypes.c_size_t(tensor.nbytes), advice)
+
+
+def version(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+# Tensor subclasses
+
+NO_TORCH_FUNCTION = _C._disabled_torch_function_impl
+native_grad = _C.TensorBase.grad
+native_data = _C.TensorBase.data
+as_subclass: Callable[[type[Any], torch.Tensor], torch.Tensor] = torch.Tensor._make_subclass
+
+
+def make_wrapper(
+    cls: type[_T], shape: Sequence[int], stride: Sequence[int] | None, offset: int, dtype: torch.dtype, device: Any
+) -> _T:
+    """A tensor with a shape and no memory."""
+    return torch.Tensor._make_wrapper_subclass(cls, shape, stride, offset, dtype=dtype, device=device)  # type: ignore[return-value]
+
+
+def swap_contents(first: torch.Tensor, second: torch.Tensor) -> None:
+    """Like `torch.utils.swap_tensors`, but attributes stay put, and weak references and live graphs are no obstacle."""
+    first.__class__, second.__class__ = second.__class__, first.__class__
+    _C._swap_tensor_impl(first, second)
+    # The hook tables belong to the Python object, but are registered on the tensor behind it.
+    for table in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if getattr(first, table) is not None:
+            setattr(first, table, getattr(first, table))
+
+
+def is_in_a_graph(tensor: torch.Tensor) -> bool:
+    return tensor._use_count() > 1
+
+
+def prepend_post_accumulate_hook(parameter: torch.Tensor, hook: Callable[[Any], None]) -> None:
+    """Also works on a frozen parameter, for when it is unfrozen."""
+    was = parameter.requires_grad
+    key = parameter.requires_grad_().register_post_accumulate_grad_hook(hook).id
+    parameter.requires_grad_(was)
+    hooks = parameter._post_accumulate_grad_hooks
+    for other in [other for other in hooks if other != key]:
+        hooks[other] = hooks.pop(other)
+
+
+def allow_in_foreach(cls: type) -> None:
+    from torch.optim import optimizer
+    from torch.utils import _foreach_utils
+
+    for supported in (optimizer._foreach_supported_types, _foreach_utils._foreach_supported_types):
+        if cls not in supported:
+            cast(list[type], supported).append(cls)
+
+
+def schema(operator: Operator) -> Any:
+    return operator._schema
+
+
+def is_composite(operator: Operator) -> bool:
+    return bool(_C._dispatch_has_kernel_for_dispatch_key(operator.name(), "CompositeImplicitAutograd"))
+
+
+def run_composite(operator: Operator, *args: Any, **kwargs: Any) -> Any:
+    return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+foreach_norm: Callable[..., Sequence[torch.Tensor]] = torch._foreach_norm
+
+# Autograd
+
+
+def in_backward() -> bool:
+    return bool(_C._current_graph_task_id() != -1)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """If backward fails, `callback` is dropped without being called."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def run_first_in_backward(node: Any) -> None:
+    """Autograd runs the newest ready node first. This one will run as soon as it is ready."""
+    node._set_sequence_nr(2**63)
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., torch.Tensor]:
+    """`function.apply`, without the Python preamble that serves torch.func."""
+    return cast(Callable[..., torch.Tensor], super(torch.autograd.Function, function).apply)  # type: ignore[misc]
+
+
+def saved_tensor_hooks() -> tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]] | None:
+    """The innermost pair of hooks."""
+    return _C._autograd._top_saved_tensors_default_hooks(True)  # type: ignore[no-any-return]
+
+
+push_saved_tensor_hooks: Callable[[Any, Any], None] = _C._autograd._push_saved_tensors_default_hooks
+pop_saved_tensor_hooks: Callable[[], None] = _C._autograd._pop_saved_tensors_default_hooks
+in_function_transform: Callable[[], bool] = _C._are_functorch_transforms_active
+
+
+def profiler_is_on() -> bool:
+    return bool(torch.autograd.profiler._is_profiler_enabled)
+
+
+def never_compiled(function: _Function) -> _Function:
+    """`torch.compiler.disable`, without importing the compiler until the first call."""
+    return cast(_Function, torch._disable_dynamo(function))
+
+
+# Modules
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def is_batch_norm(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.batchnorm._BatchNorm)
+
+
+def before_load_state_dict(module: nn.Module, hook: Callable[..., None]) -> None:
+    """The public form keeps a weak reference to the module, which `deepcopy` and pickle do not always survive."""
+    module._register_load_state_dict_pre_hook(hook)
+
+
+def refresh_cached_weights(module: nn.Module) -> None:
+    """Recurrent layers keep a list of their weights, which would pin a gathered buffer."""
+    if isinstance(module, nn.RNNBase):
+        module._update_flat_weights()
+
+
+def inside_a_module_call(frames: Iterable[FrameType]) -> bool:
+    return any(frame.f_code is nn.Module._call_impl.__code__ for frame in frames)
+
+
+def optimizer_step_frame(frames: Iterable[FrameType]) -> FrameType:
+    """From inside a step hook: the innermost call of the wrapper that torch puts around `step`."""
+    return next(frame for frame in frames if frame.f_globals.get("__name__") == "torch.optim.optimizer")
+
+
+# Other people's wrappers and tensors, for checkpoints
+
+WRAPPER_CHILDREN = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
+
+
+def local_tensor(dtensor: Any) -> torch.Tensor:
+    """Unlike `to_local()`, this runs no operator on it."""
+    return cast(torch.Tensor, dtensor._local_tensor)
+
+
+def is_fsdp1_parameter(parameter: torch.Tensor) -> bool:
+    return getattr(parameter, "_fsdp_flattened", False)
+
+
+def is_fsdp1_tensor(value: object) -> bool:
+    """Whether this is a value of FSDP1's sharded state dict."""
+    module = sys.modules.get("torch.distributed._shard.sharded_tensor")
+    return module is not None and isinstance(value, module.ShardedTensor)
+
+
+def fsdp1_shards(tensor: Any) -> list[tuple[tuple[int, ...], torch.Tensor]]:
+    """Each local box's offsets and data."""
+    return [(tuple(shard.metadata.shard_offsets), shard.tensor) for shard in tensor.local_shards()]
+
+
+def fsdp1_blank_like(tensor: Any, dtype: torch.dtype) -> torch.Tensor:
+    shards = [type(s)(torch.empty_like(s.tensor, dtype=dtype), s.metadata) for s in tensor.local_shards()]
+    metadata = copy.deepcopy(tensor.metadata())
+    metadata.tensor_properties.dtype, metadata.tensor_properties.requires_grad = dtype, False
+    blank = type(tensor)._init_from_local_shards_and_global_metadata(shards, metadata, tensor._process_group)
+    return cast(torch.Tensor, blank)
+
+
+def before_threads_are_joined(callback: Callable[[], None]) -> None:
+    """At exit, before thread pools stop taking work, which is earlier than `atexit`."""
+    cast(Any, threading)._register_atexit(callback)

@@ -1,0 +1,129 @@
+"""`shard`: checks its arguments, and joins the parts below."""
+
+from datetime import timedelta
+from typing import Literal, TypeVar
+
+import torch
+from torch import nn
+
+from shardwise import _torch
+from shardwise.comm import device as devices
+from shardwise.comm.grid import Grid
+from shardwise.comm.mesh import Mesh, data_ranks, start_process_group
+from shardwise.comm.shared_memory import choose_transport
+from shardwise.comm.team import Team
+from shardwise.engine import build, strays
+from shardwise.engine.preflight import check_model, check_ranks_agree
+from shardwise.engine.recompute import recompute_in_backward
+from shardwise.engine.runner import Runner
+from shardwise.engine.scopes import attach_scopes
+from shardwise.engine.sharding import Settings, Sharding
+from shardwise.errors import UsageError
+from shardwise.planning.precision import Precision, PrecisionLike, resolve_precision
+from shardwise.planning.recompute import Recompute, choose_recomputed
+from shardwise.planning.selectors import Selectors, select_parameters
+from shardwise.planning.units import Units, partition
+from shardwise.tensor.optimizer import install_hooks
+
+ModelT = TypeVar("ModelT", bound=nn.Module)
+
+
+def shard(
+    model: ModelT,
+    *,
+    stage: int | None = None,
+    units: Units = None,
+    ignore: Selectors | None = None,
+    mesh: Mesh = None,
+    precision: PrecisionLike = None,
+    recompute: Recompute = None,
+    prefetch: int | None = None,
+    device: torch.device | str | int | None = None,
+    transport: Literal["auto", "network", "shared_memory"] = "auto",
+    timeout: float | timedelta | None = None,
+) -> ModelT:
+    """Shard `model` over the ranks, in place, and return it. Every rank calls this, and rank 0's weights count.
+
+    The process group is started if nobody has: from torchrun's variables, or as one rank without them.
+
+    Args:
+        stage: The ZeRO stage. 3 (the default) shards weights, gradients and optimizer state; 2 keeps weights whole;
+            1 keeps gradients whole too, until they are needed; 0 shards nothing.
+        units: What is gathered at once: module classes, name globs, modules, a predicate on modules, or a size in
+            parameters. By default, the repeated blocks and whatever else is large.
+        ignore: Parameters that are meant to differ by rank, chosen in the same ways or as instances. They stay plain.
+        mesh: A `DeviceMesh` with an axis "shard" (or "fsdp") and perhaps "replicate", a process group, or "hybrid"
+            to shard within each host. By default, all ranks shard.
+        precision: "bf16", "fp16" or a `Precision`.
+        recompute: Compute activations again in backward: True for all blocks, a fraction of them, or selectors.
+        prefetch: How many units are gathered ahead of the arithmetic. By default, one.
+        device: By default, this rank's accelerator, or the CPU if there is none.
+        transport: "shared_memory" for CPU ranks on one host, "network" for any, or "auto".
+        timeout: How long to wait, in seconds, before naming a rank as stuck. By default, 30 minutes.
+    """
+    stage = _choice("stage", 3 if stage is None else stage, (0, 1, 2, 3))
+    _choice("transport", transport, ("auto", "network", "shared_memory"))
+    if prefetch is not None and (type(prefetch) is not int or prefetch < 0):
+        raise UsageError(f"prefetch={prefetch!r}: expected a number of units, 0 or more")
+    seconds = _seconds(timeout)
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"shard() takes a torch.nn.Module, not {type(model).__name__}")
+    home = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
+    place = devices.choose_device(device, home)
+    settings = Settings(stage, 1 if prefetch is None else prefetch, _precision(precision, place))
+    start_process_group(place)
+    ranks = data_ranks(mesh, seconds)
+
+    with Team.join(ranks.ranks, seconds) as team:
+        ignored = set() if ignore is None else select_parameters(model, ignore, "ignore")
+        check_model(model, ignored)
+        parts = partition(model, units, ignored)
+        recomputed = choose_recomputed(model, parts.modules, recompute)
+        shards = ranks.shards if stage else 1
+        check_ranks_agree(team, model, parts, f"{stage=}, {shards=}, {transport=}, {settings.precision}, {place.type}")
+        grid = Grid.of(team, shards, place)
+        largest = max(
+            (sum(p.numel() * p.element_size() for p in u.parameters.values()) for u in parts.units), default=0
+        )
+        way = choose_transport(transport, grid, largest)
+        with torch.inference_mode(False), torch.no_grad(), team.meetings.write("running shard()"):
+            sharding, claim = Sharding.create(way, settings, Runner.of(team))
+            resident = {unit.name for unit in parts.units if stage < 3}
+            build.shard_parameters(model, parts.units, resident, sharding, claim, build.fill_from_first_rank)
+            build.place_buffers(model, grid, settings.precision.buffers)
+            for parameter in ignored:
+                parameter.data = parameter.data.to(place)
+
+    attach_scopes(model, parts, settings.precision.compute)
+    for module in recomputed:
+        entries = parts.gathers.get(module) or [
+            (m, name) for m in module.modules() for name in _torch.own_parameters(m)
+        ]
+        recompute_in_backward(module, [(_torch.own_parameters(owner), name) for owner, name in entries])
+    strays.mark_ignored(model, ignored)
+    install_hooks()
+    devices.return_freed_memory()
+    return model
+
+
+_T = TypeVar("_T")
+
+
+def _choice(option: str, value: _T, allowed: tuple[object, ...]) -> _T:
+    if not any(type(value) is type(choice) and value == choice for choice in allowed):
+        raise UsageError(f"{option}={value!r}: expected one of {', '.join(map(repr, allowed))}")
+    return value
+
+
+def _seconds(timeout: float | timedelta | None) -> float | None:
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if seconds is not None and not (isinstance(seconds, int | float) and seconds > 0):
+        raise UsageError(f"timeout={timeout!r}: expected a positive number of seconds, or a timedelta")
+    return seconds
+
+
+def _precision(precision: PrecisionLike, device: torch.device) -> Precision:
+    resolved = resolve_precision(precision)
+    if torch.bfloat16 in vars(resolved).values() and not devices.supports_bfloat16(device):
+        raise UsageError(f'{device} has no bfloat16. Use precision="fp16", with a torch.amp.GradScaler')
+    return resolved

@@ -1,0 +1,1 @@
+"""How ranks talk: the control plane that agrees and names faults, and the data plane that moves tensors."""

@@ -1,0 +1,55 @@
+"""What a rank's training thread is doing, as seen from another thread."""
+
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from types import FrameType
+
+import torch
+import torch.distributed as dist
+
+from shardwise import _torch
+
+_LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, _torch.__file__))
+_POINT_TO_POINT = {"send", "recv", "isend", "irecv", "send_object_list", "recv_object_list"}
+
+# Names of the groups that Shardwise made through torch.distributed.
+own_groups: set[str] = set()
+
+
+def collectives_made() -> dict[str, int]:
+    """How many operations this rank has started on each of the user's process groups."""
+    return {name: count for name, count in _torch.sequence_numbers().items() if name not in own_groups}
+
+
+def frames(frame: FrameType | None) -> Iterator[FrameType]:
+    """`frame` and its callers."""
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def user_line(frame: FrameType | None) -> str:
+    """The innermost line that is not in torch, Shardwise or the standard library."""
+    for caller in frames(frame):
+        module = caller.f_globals.get("__name__", "").partition(".")[0]
+        if not caller.f_code.co_filename.startswith(_LIBRARIES) and module not in sys.stdlib_module_names:
+            return f"{os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno} in {caller.f_code.co_name}"
+    return "an unknown line"
+
+
+def collective_in_progress(frame: FrameType | None) -> tuple[str, str] | None:
+    """The function and the group's name, if the thread is inside one of torch.distributed's collectives."""
+    calls = [f for f in frames(frame) if f.f_globals.get("__name__") == "torch.distributed.distributed_c10d"]
+    if not calls or calls[-1].f_code.co_name in _POINT_TO_POINT:
+        return None
+    group = calls[-1].f_locals.get("group") or dist.group.WORLD
+    return calls[-1].f_code.co_name, getattr(group, "group_name", "")
+
+
+def name_ranks(ranks: Sequence[int], count: int | None = None) -> str:
+    """ "rank 3", "ranks 0 and 1", or "ranks 0, 1, 2 and 61 more" when `count` exceeds those listed."""
+    names = [str(rank) for rank in ranks[:8]]
+    if (unlisted := (count or len(ranks)) - len(names)) > 0:
+        names.append(f"{unlisted} more")
+    return f"rank {names[0]}" if len(names) == 1 else f"ranks {', '.join(names[:-1])} and {names[-1]}"

@@ -1,0 +1,130 @@
+"""Collectives on one private group. They run inside a lane's jobs, and take contiguous 1-D tensors."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from shardwise import _torch
+from shardwise.comm import activity
+from shardwise.comm.device import as_bytes
+from shardwise.comm.wire import private_gloo, sever
+
+Scratch = Callable[[int, torch.dtype], torch.Tensor]
+
+
+def accumulate(total: torch.Tensor, part: torch.Tensor, add: bool) -> None:
+    """`total += part`, or `total = part` if `total` holds nothing yet."""
+    if add:
+        total.add_(part.to(total.device))
+    else:
+        total.copy_(part)
+
+
+class Channel:
+    """The backend's own collectives, as NCCL wants them. With one rank there is no group."""
+
+    def __init__(self, group: Any, index: int, size: int) -> None:
+        self.group, self.index, self.size = group, index, size
+
+    def all_gather(self, whole: torch.Tensor, mine: torch.Tensor) -> None:
+        """`mine` may be this rank's slice of `whole`, or have another dtype or device."""
+        own = self._fill_own_slice(whole, mine)
+        if self.size > 1:
+            _torch.all_gather(self.group, as_bytes(whole), as_bytes(own)).wait()
+
+    def gather_spans(self, whole: torch.Tensor, spans: Sequence[tuple[int, int]]) -> None:
+        """Fill `whole`, of which each rank has filled its own span."""
+        for owner, (start, stop) in enumerate(spans):
+            if stop > start:
+                self.broadcast(whole[start:stop], owner)
+
+    def reduce_scatter(self, total: torch.Tensor, whole: torch.Tensor, add: bool, scratch: Scratch) -> None:
+        """Accumulate this rank's slice of the sum of every rank's `whole` in `total`."""
+        if self.size == 1:
+            accumulate(total, whole, add)
+            return
+        direct = not add and (total.dtype, total.device) == (whole.dtype, whole.device)
+        part = total if direct else scratch(total.numel(), whole.dtype)
+        _torch.reduce_scatter(self.group, _as_real(part), _as_real(whole)).wait()
+        if not direct:
+            accumulate(total, part, add)
+
+    def all_reduce(self, tensor: torch.Tensor) -> None:
+        if self.size > 1:
+            self.group.allreduce([_as_real(tensor)]).wait()
+
+    def broadcast(self, tensor: torch.Tensor, source: int = 0) -> None:
+        if self.size > 1 and tensor.numel():
+            options = dist.BroadcastOptions()
+            options.rootRank = source
+            self.group.broadcast([as_bytes(tensor)], options).wait()
+
+    def close(self) -> None:
+        """Fail whatever is in flight."""
+        if isinstance(self.group, dist.ProcessGroupGloo):
+            sever(self.group)
+        elif self.group is not None:
+            with suppress(RuntimeError):
+                self.group.abort()
+
+    def _fill_own_slice(self, whole: torch.Tensor, mine: torch.Tensor) -> torch.Tensor:
+        own = whole.view(self.size, -1)[self.index]
+        if own.data_ptr() != mine.data_ptr():
+            own.copy_(mine, non_blocking=mine.device != own.device and own.device.type != "cpu")
+        return own
+
+
+class PairwiseChannel(Channel):
+    """Sends and receives in place of collectives: Gloo's own all-gather and reduce-scatter take twice as long."""
+
+    def all_gather(self, whole: torch.Tensor, mine: torch.Tensor) -> None:
+        self._fill_own_slice(whole, mine)
+        chunk = mine.numel()
+        self.gather_spans(whole, [(rank * chunk, (rank + 1) * chunk) for rank in range(self.size)])
+
+    def gather_spans(self, whole: torch.Tensor, spans: Sequence[tuple[int, int]]) -> None:
+        parts = [whole[start:stop] for start, stop in spans]
+        peers = [(self.index + distance) % self.size for distance in range(1, self.size)]
+        self._exchange(((parts[peer], peer) for peer in peers), ((parts[self.index], peer) for peer in peers))
+
+    def reduce_scatter(self, total: torch.Tensor, whole: torch.Tensor, add: bool, scratch: Scratch) -> None:
+        parts = whole.view(self.size, -1)
+        for distance in range(1, self.size):
+            direct = not add and total.dtype == whole.dtype
+            received = total if direct else scratch(total.numel(), whole.dtype)
+            source, target = (self.index - distance) % self.size, (self.index + distance) % self.size
+            self._exchange([(received, source)], [(parts[target], target)])
+            if not direct:
+                accumulate(total, received, add)
+            add = True
+            del received  # Returns the scratch buffer for the next peer.
+        accumulate(total, parts[self.index], add)
+
+    def _exchange(
+        self, receives: Iterable[tuple[torch.Tensor, int]], sends: Iterable[tuple[torch.Tensor, int]]
+    ) -> None:
+        works = [self.group.recv([tensor], peer, 0) for tensor, peer in receives if tensor.numel()]
+        works += [self.group.send([tensor], peer, 0) for tensor, peer in sends if tensor.numel()]
+        for work in works:
+            work.wait()
+
+
+def open_channel(store: dist.Store, ranks: Sequence[int], me: int, device: torch.device) -> Channel:
+    """A channel among the global `ranks`, each of which calls this."""
+    index, size = ranks.index(me), len(ranks)
+    if size == 1:
+        return Channel(None, 0, 1)
+    if device.type == "cpu":
+        return PairwiseChannel(private_gloo(store, index, size), index, size)
+    if dist.get_backend() == "gloo":  # Ranks that share an accelerator, which NCCL refuses.
+        return Channel(private_gloo(store, index, size), index, size)
+    group = dist.new_group(list(ranks), use_local_synchronization=size < dist.get_world_size())
+    activity.own_groups.add(group.group_name)
+    return Channel(group, index, size)
+
+
+def _as_real(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(tensor).view(-1) if tensor.is_complex() else tensor

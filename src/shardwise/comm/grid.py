@@ -1,0 +1,72 @@
+"""A team's ranks as a table: each row holds one copy of the model, cut into one shard a column."""
+
+from collections.abc import Callable
+from typing import cast
+
+import torch
+import torch.distributed as dist
+
+from shardwise.comm import channel
+from shardwise.comm.device import Job, Lane, Ticket, make_lane
+from shardwise.comm.team import Team
+
+
+class Grid:
+    def __init__(self, team: Team, shards: int, device: torch.device) -> None:
+        self.team, self.shards, self.device = team, shards, device
+        self.replica, self.index = divmod(team.rank, shards)
+        self.row = range(self.replica * shards, (self.replica + 1) * shards)  # positions in the team
+        self.across_shards = self._channel(f"row {self.replica}", self.row)
+        self.across_replicas = self._channel(f"column {self.index}", range(self.index, team.size, shards))
+        # One lane for all models, because every rank must launch all its collectives in one order.
+        if device not in team.resources:
+            team.resources[device] = lane = make_lane(device, team.size, team.wire.changed)
+            team.mailbox.listeners.add(lane)
+        self.lane = cast(Lane, team.resources[device])
+
+    @classmethod
+    def of(cls, team: Team, shards: int, device: torch.device) -> "Grid":
+        """Every rank calls this. Models with the same grid get the same object."""
+        if (shards, device) not in team.resources:
+            team.resources[shards, device] = cls(team, shards, device)
+        return cast(Grid, team.resources[shards, device])
+
+    def wait(self, ticket: Ticket, doing: str, give_up: Callable[[float], bool] | None = None) -> bool:
+        if not ticket.done and not self.team.watch.wait(lambda: ticket.done, doing, give_up):
+            return False
+        if ticket.error is not None:
+            self.team.watch.fail_after(ticket.error, doing)
+        ticket.order_before_current_stream()
+        return True
+
+    def run(self, job: Job, doing: str) -> None:
+        """Make collectives that every rank is known to be making."""
+        self.wait(self.lane.submit(job), doing)
+
+    def broadcast(self, tensor: torch.Tensor, doing: str) -> torch.Tensor:
+        """The first rank's `tensor`, contiguous and on the device. It is overwritten if it already is both."""
+        tensor = tensor.to(self.device).contiguous()
+
+        def job() -> None:
+            if self.replica == 0:
+                self.across_shards.broadcast(tensor)
+            self.across_replicas.broadcast(tensor)
+
+        self.run(job, doing)
+        return tensor
+
+    def exchange(self, mine: torch.Tensor, doing: str) -> torch.Tensor:
+        """Stack the small tensor that each shard gives. Combining them locally gives every rank the same bits."""
+        flat = mine.reshape(-1).to(self.device)
+        stacked = flat.new_empty(self.shards * flat.numel())
+        self.run(lambda: self.across_shards.all_gather(stacked, flat), doing)
+        return stacked.view(self.shards, *mine.shape).to(mine.device)
+
+    def close(self) -> None:
+        self.across_shards.close()
+        self.across_replicas.close()
+
+    def _channel(self, name: str, members: range) -> channel.Channel:
+        team = self.team
+        store = dist.PrefixStore(f"{self.shards} shards on {self.device.type}/{name}", team.store)
+        return channel.open_channel(store, [team.ranks[m] for m in members], team.ranks[team.rank], self.device)

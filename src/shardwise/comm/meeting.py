@@ -1,0 +1,257 @@
+"""How ranks agree: offers of tapes for reads, and meets before writes and before looks at gradients.
+
+A rank that waits here runs whatever tape another rank offers, which is what lets reads differ between ranks.
+"""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any, Protocol
+
+import xxhash
+
+from shardwise.comm import activity, tally
+from shardwise.comm.mailbox import Mailbox
+from shardwise.comm.tally import Intent, Kind, Offer, Tally, Verdict
+from shardwise.comm.tree import Rounds
+from shardwise.comm.watch import Watch
+from shardwise.comm.wire import Wire
+from shardwise.errors import UnsupportedError
+
+# How long a rank waits for ranks that may only be slow, before it goes on through the mailbox.
+GRACE_SECONDS = 10.0
+_ATTEMPT_PRIORITY = -1
+
+
+class Engine(Protocol):
+    """What the meetings need from the code that moves weights and gradients."""
+
+    @property
+    def in_pass(self) -> bool:
+        """Whether a forward or backward pass is under way."""
+
+    def serve(self, offer: Offer) -> None:
+        """Take part in every step of a tape that other ranks need."""
+
+    def settle(self, exiting: bool) -> dict[str, str]:
+        """Finish the open tape and send off waiting gradients. Return which parameters this rank has used."""
+
+    def deliver(self, used: dict[str, str]) -> None:
+        """Wait for all transfers, and make the reduced gradients visible."""
+
+
+@dataclass
+class Section:
+    """A stretch of code that every rank runs, having met at its start."""
+
+    doing: str
+    single_operation: bool
+    owner: FrameType | None = None  # for a section with no `finally`: it is over once this frame is
+    operations: int = 0
+    gathered: tuple[object, Any] | None = None  # the last shard that was gathered, and its value
+
+
+class Meetings:
+    def __init__(self, wire: Wire, watch: Watch, mailbox: Mailbox, global_rank: int) -> None:
+        self.engine: Engine | None = None
+        self.deliveries = 0
+        self._wire, self._watch, self._mailbox, self._global_rank = wire, watch, mailbox, global_rank
+        self._rounds = Rounds(wire, tally.merge)
+        self._section: Section | None = None
+        self._history = [0, 0]
+        self._waited_in_vain: set[int] = set()
+
+    def offer(self, offer: Offer, doing: str) -> Offer | None:
+        """Return a tape that holds the offered steps and that all ranks will run, or None if some cannot come."""
+        self._watch.check()
+        while not self._watch.others_are_away():
+            mine: Tally = {"offer": offer, "intents": [], "used": {}, "values": []}
+            result = self._round(mine, doing, self._patience(offer["priority"]))
+            if result is None or (agreed := self._runnable(result)) is None:
+                break
+            if agreed["priority"] == offer["priority"]:
+                return agreed
+            self._serve(agreed)
+        return None
+
+    def look(self) -> None:
+        """Deliver gradients, unless none are on their way and the other ranks cannot come."""
+
+        def give_up(waited: float) -> bool:
+            if self._watch.fresh_gradients or self._watch.others_have_gradients():
+                return self._watch.blocked_rank() is not None
+            return self._watch.others_are_away()
+
+        if self._meet("look", "reading gradients", give_up=give_up) is not None:
+            return
+        if self._watch.fresh_gradients or self._watch.others_have_gradients():
+            raise UnsupportedError(
+                f"{self._watch.me} read .grad, which needs every rank's share, but {self._watch.blocked_rank()}. "
+                "Read gradients on every rank, or after that collective"
+            )
+
+    @contextmanager
+    def attempt(self, doing: str, details: str) -> Iterator[bool]:
+        """Yield True, inside a section, if every rank is making this same operation."""
+        if self.section is not None:
+            yield True
+            return
+        result = self._meet("attempt", doing, details, give_up=self._patience(_ATTEMPT_PRIORITY))
+        if result is None or len(result["intents"]) > 1:
+            yield False
+            return
+        self._section = Section(doing, single_operation=True)
+        try:
+            yield True
+        finally:
+            self.end_write()
+
+    @contextmanager
+    def write(self, doing: str, details: str = "", *, single_operation: bool = False) -> Iterator[None]:
+        """Meet, and run the body as a section. Inside another section it only checks that the ranks still agree."""
+        if self.section is not None:
+            self.confirm(doing, details)
+            yield
+            return
+        self.begin_write(Section(doing, single_operation), details)
+        try:
+            yield
+        finally:
+            self.end_write()
+
+    def begin_write(self, section: Section, details: str, note: str = "") -> None:
+        """`note` adds what would help to tell disagreeing ranks apart."""
+        self._meet("write", section.doing + note, details, give_up=self._fail_if_blocked(section.doing))
+        self._section = section
+
+    def end_write(self) -> None:
+        if self._section is not None:
+            self._section = None
+            self._mailbox.next_epoch()
+
+    @property
+    def section(self) -> Section | None:
+        section = self._section
+        if section is not None and section.owner is not None and section.owner not in activity.frames(sys._getframe()):
+            self.note(f"{section.doing} failed after {section.operations} operations")
+            self.end_write()
+        return self._section
+
+    def confirm(self, doing: str, details: str = "") -> None:
+        """Before a collective inside a section: make sure that every rank is about to make it."""
+        if self._section is not None and not self._section.single_operation:
+            doing = f"{doing} while {self._section.doing}"
+            self._meet("confirm", doing, details, give_up=self._fail_if_blocked(doing))
+
+    def share(self, doing: str, value: Any) -> list[Any]:
+        """Every rank gives a JSON value, and gets all of them in order of rank."""
+        kind: Kind = "write" if self.section is None else "confirm"
+        result = self._meet(kind, doing, value=(self._wire.rank, value), give_up=self._fail_if_blocked(doing))
+        assert result is not None
+        if kind == "write":
+            self._mailbox.next_epoch()
+        return [value for _, value in sorted(result["values"], key=lambda pair: pair[0])]
+
+    def exit(self) -> None:
+        """Stay until every rank's program has ended, since the others may still read this rank's shards."""
+        self.end_write()
+        blocked = self._fail_if_blocked("exiting")
+        self._meet("exit", "exiting", give_up=lambda waited: self._wire.closed or blocked(waited))
+
+    def note(self, change: str, *, cleared: int = 0) -> None:
+        """Record a change that needs no meet, but that every rank must have made by the next one."""
+        count, digest = self._history
+        self._history = [count + cleared, (digest + xxhash.xxh32_intdigest(change.encode())) % 2**48]
+
+    def _meet(
+        self,
+        kind: Kind,
+        doing: str,
+        details: str = "",
+        *,
+        value: tuple[int, Any] | None = None,
+        give_up: Callable[[float], bool],
+    ) -> Tally | None:
+        """Take part in rounds until one lets this rank go on. Return None on giving up."""
+        self._watch.check()
+        line = activity.user_line(sys._getframe())
+        while True:
+            used = self.engine.settle(kind == "exit") if self.engine is not None and kind != "confirm" else {}
+            if give_up(0):
+                return None
+            intent: Intent = {
+                "kind": kind,
+                "doing": doing,
+                "details": details,
+                "history": self._history,
+                "fresh": self._watch.fresh_gradients,
+                "ranks": [self._global_rank],
+                "count": 1,
+                "line": line,
+            }
+            mine: Tally = {"offer": None, "intents": [intent], "used": used, "values": [value] if value else []}
+            if (result := self._round(mine, doing, give_up, forever=kind == "exit")) is None:
+                return None
+            if result["offer"] is not None:
+                if (agreed := self._runnable(result)) is not None:
+                    self._serve(agreed)
+            elif self._conclude(intent, result) is not Verdict.AGAIN:
+                return result
+
+    def _conclude(self, mine: Intent, result: Tally) -> Verdict:
+        verdict = tally.verdict(mine, result["intents"])
+        if verdict is Verdict.CONFLICT:
+            self._watch.fail(tally.describe_conflict(result["intents"]))
+        if mine["kind"] != "confirm" and tally.in_step(result["intents"]):
+            if self.engine is not None:
+                self.engine.deliver(result["used"])
+            self._watch.fresh_gradients = False
+            self.deliveries += 1
+            if verdict is not Verdict.TOGETHER or mine["kind"] not in ("write", "attempt"):
+                self._mailbox.next_epoch()  # Otherwise a section follows, and ends the epoch.
+        return verdict
+
+    def _round(self, mine: Tally, doing: str, give_up: Callable[[float], bool], forever: bool = False) -> Tally | None:
+        def over() -> bool:
+            return not self._rounds.pending
+
+        self._rounds.post(mine)
+        if not self._watch.wait(over, doing, give_up, forever=forever):
+            self._rounds.withdraw()
+            self._watch.wait(over, doing, lambda _: self._wire.closed)
+        result: Tally | None = self._rounds.decision
+        if result is not None:
+            self._watch.met(doing)
+            self._waited_in_vain.clear()
+        return result
+
+    def _runnable(self, result: Tally) -> Offer | None:
+        kinds = {intent["kind"] for intent in result["intents"]}
+        if "confirm" in kinds:
+            self._watch.fail(f"{tally.describe_conflict(result['intents'])}; the other ranks have gone on")
+        return None if "exit" in kinds else result["offer"]  # An exiting rank may have destroyed its process groups.
+
+    def _serve(self, offer: Offer) -> None:
+        assert self.engine is not None
+        self.engine.serve(offer)
+
+    def _patience(self, priority: int) -> Callable[[float], bool]:
+        def give_up(waited: float) -> bool:
+            if waited > min(GRACE_SECONDS, self._watch.timeout / 4):
+                self._waited_in_vain.add(priority)
+            return (waited > 0 and priority in self._waited_in_vain) or self._watch.others_are_away()
+
+        return give_up
+
+    def _fail_if_blocked(self, doing: str) -> Callable[[float], bool]:
+        def give_up(waited: float) -> bool:
+            if (blocked := self._watch.blocked_rank()) is not None:
+                self._watch.announce(
+                    f"ranks disagree. {self._watch.me} is {doing}, at {activity.user_line(sys._getframe())}, "
+                    f"which every rank must do, but {blocked}, waiting for it"
+                )
+            return False
+
+        return give_up

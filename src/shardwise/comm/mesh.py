@@ -1,0 +1,81 @@
+"""From the user's `mesh=` to a table of ranks, starting the process group if nobody has."""
+
+import os
+import socket
+from typing import Literal, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from shardwise.comm.team import Team
+from shardwise.errors import UsageError
+
+Mesh = DeviceMesh | dist.ProcessGroup | Literal["hybrid"] | None
+
+SHARD_AXES = ("shard", "fsdp")
+REPLICATE_AXIS = "replicate"
+
+
+class DataRanks(NamedTuple):
+    """The global ranks that train one model on different data. Each run of `shards` ranks holds one copy."""
+
+    ranks: tuple[int, ...]
+    shards: int
+
+
+def start_process_group(device: torch.device) -> None:
+    if dist.is_initialized():
+        return
+    backend = "gloo"
+    if device.type != "cpu":
+        backend = f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        dist.init_process_group(backend)
+    else:
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+
+
+def data_ranks(mesh: Mesh, timeout: float | None = None) -> DataRanks:
+    world = dist.get_world_size()
+    if mesh is None:
+        return DataRanks(tuple(range(world)), world)
+    if isinstance(mesh, DeviceMesh):
+        return _from_device_mesh(mesh)
+    if isinstance(mesh, dist.ProcessGroup):
+        ranks = tuple(dist.get_process_group_ranks(mesh))
+        return DataRanks(ranks, len(ranks))
+    if mesh == "hybrid":
+        return _by_host(timeout)
+    if mesh == dist.GroupMember.NON_GROUP_MEMBER:
+        raise UsageError(f"rank {dist.get_rank()} is not in the group given as mesh=: only its members may call shard")
+    raise UsageError(f'mesh={mesh!r}: expected a DeviceMesh, a ProcessGroup or "hybrid"')
+
+
+def _from_device_mesh(mesh: DeviceMesh) -> DataRanks:
+    names = mesh.mesh_dim_names or ()
+    shard_axes = [axis for axis, name in enumerate(names) if name in SHARD_AXES]
+    replicate_axes = [axis for axis, name in enumerate(names) if name == REPLICATE_AXIS]
+    if mesh.ndim == 1 and not replicate_axes:
+        shard_axes = [0]
+    if len(shard_axes) > 1 or not (shard_axes or replicate_axes):
+        raise UsageError(
+            f'the mesh has axes {names or "without names"}: name one "shard" (or "fsdp"), and at most one "replicate"'
+        )
+    table = mesh.mesh
+    if not (found := (table == dist.get_rank()).nonzero().tolist()):
+        raise UsageError(f"rank {dist.get_rank()} is not in the mesh: only its members may call shard")
+    data_axes = replicate_axes + shard_axes
+    other_axes = [axis for axis in range(mesh.ndim) if axis not in data_axes]
+    table = table.permute(other_axes + data_axes)[tuple(found[0][axis] for axis in other_axes)]
+    return DataRanks(tuple(table.flatten().tolist()), table.shape[-1] if shard_axes else 1)
+
+
+def _by_host(timeout: float | None) -> DataRanks:
+    with Team.join(timeout=timeout) as team:
+        # torchrun numbers its hosts, which also tells apart containers that have one name.
+        hosts = team.share("finding each rank's host", f"{socket.gethostname()} {os.environ.get('GROUP_RANK', '')}")
+    rows = [[rank for rank, host in enumerate(hosts) if host == name] for name in dict.fromkeys(hosts)]
+    if len({len(row) for row in rows}) > 1:
+        raise UsageError(f'mesh="hybrid" needs as many ranks on each host, but they have {[len(row) for row in rows]}')
+    return DataRanks(tuple(rank for row in rows for rank in row), len(rows[0]))

@@ -1,0 +1,195 @@
+"""The `shared_memory` transport, for CPU ranks on one host.
+
+All ranks map the same flat buffer of weights and each writes its own slice, so a gather is free. To reduce, each rank
+sums its slice straight out of the others' gradient buffers.
+
+Segments are anonymous memory files, which peers open through /proc. They have no name, only the same user can open
+them, they do not count against the size of /dev/shm, and they vanish with the last process, even after `kill -9`.
+"""
+
+import mmap
+import os
+import secrets
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from shardwise import _torch
+from shardwise.comm.channel import accumulate
+from shardwise.comm.grid import Grid
+from shardwise.comm.pool import Pool
+from shardwise.comm.transport import Allocator, Flat, Transport
+from shardwise.errors import UsageError
+from shardwise.layout import FlatLayout
+
+_POLL_SECONDS = 0.0001
+
+
+def _create(nbytes: int) -> int:
+    descriptor = os.memfd_create("shardwise")
+    try:
+        os.fchmod(descriptor, 0o600)
+        os.ftruncate(descriptor, nbytes)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def _map(pid: int, descriptor: int, nbytes: int, *, shared: bool = True) -> torch.Tensor:
+    """An unshared mapping follows the segment's contents, but keeps its own writes to itself."""
+    path = f"/proc/{pid}/fd/{descriptor}"
+    return torch.from_file(path, shared=shared, size=nbytes, dtype=torch.uint8, device="cpu")
+
+
+def _host() -> str:
+    """Equal for processes that see each other in /proc."""
+    with open("/proc/sys/kernel/random/boot_id") as file:
+        return f"{file.read().strip()} {os.readlink('/proc/self/ns/pid')}"
+
+
+class SharedMemory(Transport):
+    name = "shared_memory"
+
+    def __init__(self, grid: Grid, pids: list[int], epochs: list[torch.Tensor]) -> None:
+        super().__init__(grid)
+        self._pids = pids
+        self._epochs = [epoch.view(torch.int64).numpy() for epoch in epochs]  # each rank's count of finished writes
+        self._seen_epoch = -1
+        self._descriptors: dict[int, tuple[int, int]] = {}  # of this rank's gradient buffers, by storage
+        self._mapped: dict[tuple[int, int], torch.Tensor] = {}
+        self.gradient_pool = Pool(_gradient_allocator(self._descriptors))
+        weakref.finalize(self, _close_all, self._descriptors)
+        self.begin_epoch(grid.team.mailbox.epoch)
+        grid.team.mailbox.listeners.add(self)
+
+    def allocate(self, layout: FlatLayout, dtype: torch.dtype, keep_whole: bool, elsewhere: Allocator | None) -> Flat:
+        grid, nbytes = self.grid, layout.numel * dtype.itemsize
+        created = _create(nbytes) if grid.index == 0 else -1
+        try:
+            descriptor = int(grid.exchange(torch.tensor(created, device="cpu"), "sharing weights")[0])
+            writable = _map(self._pids[0], descriptor, nbytes).view(dtype)
+            readable = _map(self._pids[0], descriptor, nbytes, shared=False).view(dtype)
+            grid.exchange(torch.tensor(0, device="cpu"), "sharing weights")  # Everyone has mapped it.
+        finally:
+            if created >= 0:
+                os.close(created)
+        return Flat(writable.view(grid.shards, -1)[grid.index], readable, always_current=True)
+
+    def await_writes(self) -> None:
+        team = self.grid.team
+        if (epoch := team.mailbox.epoch) != self._seen_epoch:
+            doing = "waiting for the other ranks to finish a write"
+            team.watch.wait(lambda: all(done[0] >= epoch for done in self._epochs), doing, poll=_POLL_SECONDS)
+            self._seen_epoch = epoch
+
+    def undo_stray_writes(self, flat: Flat) -> None:
+        assert flat.whole is not None
+        _torch.advise_memory(flat.whole, mmap.MADV_DONTNEED)
+
+    def reduce(self, total: torch.Tensor, gradients: torch.Tensor | None, dtype: torch.dtype, add: bool) -> None:
+        grid = self.grid
+        mine = (-1, 0) if gradients is None else self._descriptors[_torch.storage_id(gradients)]
+        parts = []
+        for rank, (descriptor, nbytes) in enumerate(self._swap(mine)):
+            if descriptor >= 0:
+                buffer = gradients if rank == grid.index else self._peer_buffer(rank, descriptor, nbytes).view(dtype)
+                assert buffer is not None
+                parts.append(buffer[grid.index * total.numel() : (grid.index + 1) * total.numel()])
+        if not add and len(parts) > 1 and dtype == total.dtype:
+            torch.add(parts.pop(0), parts.pop(0), out=total)
+            add = True
+        for part in parts:
+            accumulate(total, part, add)
+            add = True
+        if not add:
+            total.zero_()
+        self._swap(mine)  # Everyone has finished reading, so the buffer may be used again.
+
+    def _swap(self, mine: tuple[int, int]) -> list[list[int]]:
+        everyone = torch.tensor(mine * self.grid.shards, device="cpu")
+        self.grid.across_shards.gather_spans(everyone, [(2 * rank, 2 * rank + 2) for rank in range(self.grid.shards)])
+        return everyone.view(-1, 2).tolist()
+
+    def _peer_buffer(self, rank: int, descriptor: int, nbytes: int) -> torch.Tensor:
+        if (rank, descriptor) not in self._mapped:
+            self._mapped[rank, descriptor] = _map(self._pids[rank], descriptor, nbytes)
+        return self._mapped[rank, descriptor]
+
+    def begin_epoch(self, epoch: int) -> None:
+        self._epochs[self.grid.index][0] = epoch
+
+
+def _gradient_allocator(descriptors: dict[int, tuple[int, int]]) -> Callable[[int], torch.Tensor]:
+    def allocate(nbytes: int) -> torch.Tensor:
+        descriptor = _create(nbytes)
+        buffer = _map(os.getpid(), descriptor, nbytes)
+        descriptors[_torch.storage_id(buffer)] = descriptor, nbytes
+        return buffer
+
+    return allocate
+
+
+def _close_all(descriptors: dict[int, tuple[int, int]]) -> None:
+    for descriptor, _ in descriptors.values():
+        os.close(descriptor)
+
+
+def choose_transport(name: str, grid: Grid, largest_buffer: int) -> Transport:
+    """Every rank calls this, and all come to the same choice."""
+    if name == "network" or grid.shards == 1:
+        return Transport(grid)
+    if grid.device.type != "cpu":
+        if name == "shared_memory":
+            raise UsageError(f'transport="shared_memory" is for CPU ranks, and this model is on {grid.device}')
+        return Transport(grid)
+    transport, obstacle, one_host = _try_shared_memory(grid, largest_buffer)
+    if transport is not None:
+        return transport
+    if name == "shared_memory":
+        raise UsageError(f'transport="shared_memory" cannot be used: {obstacle}. Use "auto" or "network"')
+    if one_host and grid.team.rank == 0:
+        warnings.warn(f"Shardwise uses the slower network transport: {obstacle}", stacklevel=5)
+    return Transport(grid)
+
+
+def _try_shared_memory(grid: Grid, largest_buffer: int) -> tuple[SharedMemory | None, str | None, bool]:
+    """Each rank makes a segment and opens the others'. Return the transport, or what is in the way."""
+    mine: dict[str, Any] = {"pid": os.getpid(), "proof": secrets.token_hex(16), "host": None, "error": None}
+    descriptor = None
+    try:
+        mine["host"] = _host()
+        mine["descriptor"] = descriptor = _create(max(largest_buffer, 64))
+        os.pwrite(descriptor, mine["proof"].encode(), 8)
+    except (OSError, AttributeError) as error:
+        mine["error"] = f"no shared memory could be made ({error})"
+    try:
+        everyone = grid.team.share("setting up shared memory", mine)
+        row = [everyone[rank] for rank in grid.row]
+        obstacle, epochs = _open_peers(row)
+        obstacles = [found for found in grid.team.share("checking shared memory", obstacle) if found]
+    finally:
+        if descriptor is not None:
+            os.close(descriptor)
+    if obstacles:
+        return None, obstacles[0], len({peer["host"] for peer in row}) == 1
+    return SharedMemory(grid, [peer["pid"] for peer in row], epochs), None, True
+
+
+def _open_peers(row: list[dict[str, Any]]) -> tuple[str | None, list[torch.Tensor]]:
+    if error := next((peer["error"] for peer in row if peer["error"]), None):
+        return error, []
+    if len({peer["host"] for peer in row}) > 1:
+        return "the ranks are not on one host", []
+    try:
+        segments = [_map(peer["pid"], peer["descriptor"], 64) for peer in row]
+    except RuntimeError as error:
+        return f"a rank cannot open another's memory ({error})", []
+    if any(
+        bytes(segment[8:40].tolist()) != peer["proof"].encode() for segment, peer in zip(segments, row, strict=True)
+    ):
+        return "the ranks do not see each other's processes", []
+    return None, [segment[:8] for segment in segments]

@@ -1,0 +1,42 @@
+"""Tapes: fixed lists of collectives that all ranks run in one order. Pure functions on lists of step names."""
+
+from collections.abc import Callable, Hashable, Sequence
+from difflib import SequenceMatcher
+
+
+def union(first: Sequence[int], second: Sequence[int]) -> list[int]:
+    """A short tape on which both tapes can be found, each in its own order."""
+    if first == second:
+        return list(first)
+    merged: list[int] = []
+    for change, start, stop, other_start, other_stop in SequenceMatcher(None, first, second, False).get_opcodes():
+        merged += first[start:stop]
+        if change != "equal":
+            merged += second[other_start:other_stop]
+    return merged
+
+
+def learn(tape: Sequence[int], trace: Sequence[int], unit_of: Callable[[int], Hashable]) -> list[int]:
+    """The tape for next time: what this pass did, and the steps of the units that it skipped, in their old places."""
+    visited = {unit_of(step) for step in trace}
+    skipped_before: dict[int | None, list[int]] = {}
+    present, run = set(trace), []
+    for step in tape:
+        if unit_of(step) not in visited:
+            run.append(step)
+        elif step in present and run:
+            skipped_before.setdefault(step, []).extend(run)
+            run = []
+    learned: list[int] = []
+    for step in trace:
+        learned += [*skipped_before.pop(step, []), step]
+    return learned + run
+
+
+def schedule(is_gather: Sequence[bool], prefetch: int) -> list[list[int]]:
+    """For each position on a tape, the positions to launch on reaching it. Gathers run `prefetch` gathers early."""
+    gathers = [position for position, gather in enumerate(is_gather) if gather]
+    launches = [[] if gather else [position] for position, gather in enumerate(is_gather)]
+    for order, position in enumerate(gathers):
+        launches[gathers[max(order - prefetch, 0)]].append(position)
+    return launches

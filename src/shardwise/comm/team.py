@@ -1,0 +1,160 @@
+"""A set of ranks that work together, and the life of their control plane.
+
+All models sharded over the same ranks share one team, so that a rank waiting on one model serves the others. The team
+closes, and its threads end, when every rank has dropped all of them.
+"""
+
+import atexit
+import logging
+import multiprocessing.util
+import os
+import sys
+import time
+import traceback
+import weakref
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+import torch.distributed as dist
+import xxhash
+
+from shardwise import _torch
+from shardwise.comm.activity import name_ranks
+from shardwise.comm.holds import Holds
+from shardwise.comm.mailbox import Mailbox
+from shardwise.comm.meeting import Meetings
+from shardwise.comm.watch import DEFAULT_TIMEOUT, Watch
+from shardwise.comm.wire import Wire
+from shardwise.errors import RankError, UsageError
+
+_open: dict[tuple[int, ...], "Team"] = {}
+_wires: weakref.WeakSet[Wire] = weakref.WeakSet()
+_joins: Counter[tuple[int, ...]] = Counter()
+
+
+class Resource(Protocol):
+    def close(self) -> None: ...
+
+
+class Team:
+    """`ranks` are global ranks; `rank` is this process's position among them."""
+
+    def __init__(self, ranks: tuple[int, ...], rank: int, store: dist.Store) -> None:
+        self.ranks, self.rank, self.size, self.store = ranks, rank, len(ranks), store
+        self.wire = Wire(dist.PrefixStore("wire", store), rank, self.size)
+        self.watch = Watch(self.wire, ranks)
+        self.mailbox = Mailbox(self.wire, self.watch, ranks)
+        self.meetings = Meetings(self.wire, self.watch, self.mailbox, ranks[rank])
+        self.holds = Holds(self.wire, self._close)
+        self.resources: dict[object, Resource] = {}
+        self.watch.on_fault.append(self._close_resources)
+        self.wire.start()
+        _wires.add(self.wire)
+
+    @classmethod
+    @contextmanager
+    def join(cls, ranks: Sequence[int] | None = None, timeout: float | None = None) -> Iterator["Team"]:
+        """The team of `ranks` (default: all), each of which calls this. It stays open at least for the block."""
+        me, world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        members = tuple(range(world) if ranks is None else ranks)
+        if me not in members:
+            raise UsageError(f"rank {me} is not among {name_ranks(members)}: only those ranks may make this call")
+        team = _open.get(members)
+        # Ranks collect garbage at different times. One claim, on any rank, keeps the team open for all.
+        pin = team.holds.any_claim() if team is not None and team.watch.fault is None else None
+        store, reuse = _roll_call(members, me, pin is not None, timeout or DEFAULT_TIMEOUT, team if pin else None)
+        if team is None or not reuse:
+            team = _open[members] = cls(members, members.index(me), store)
+            _stay_at_exit()
+        if timeout is not None:
+            team.watch.timeout = timeout
+        claim = team.holds.hold(None)
+        try:
+            team.share("joining the other ranks", None)
+            del pin
+            yield team
+        finally:
+            del claim
+
+    def share(self, label: str, value: Any) -> list[Any]:
+        """Every rank gives a JSON value, and gets all of them in order of rank."""
+        return self.meetings.share(label, value)
+
+    def _close_resources(self) -> None:
+        for resource in list(self.resources.values()):
+            resource.close()
+
+    def _close(self) -> None:
+        if _open.get(self.ranks) is self:
+            del _open[self.ranks]
+        self._close_resources()
+        self.resources.clear()
+        self.meetings.engine = None
+        self.wire.close()
+
+    def _leave(self, error: BaseException | None) -> None:
+        if error is not None:
+            where = "".join(
+                f", at {os.path.basename(frame.filename)}:{frame.lineno} in {frame.name}"
+                for frame in traceback.extract_tb(error.__traceback__)[-1:]
+            )
+            self.watch.announce(f"{self.watch.me} raised {type(error).__name__}: {error}{where}")
+            self.wire.flush(1)
+        elif self.watch.fault is None:
+            try:
+                self.meetings.exit()
+                self._close()
+            except RankError as fault:
+                logging.getLogger("shardwise").warning("%s", fault)
+
+
+def _roll_call(
+    members: tuple[int, ...], me: int, pinned: bool, timeout: float, team: Team | None
+) -> tuple[dist.Store, bool]:
+    """Wait for all members through the store. Return a fresh part of it, and whether anyone still has the old team."""
+    if len(members) == 1:
+        return dist.HashStore(), pinned
+    _joins[members] += 1
+    prefix = f"shardwise/{xxhash.xxh64_hexdigest(repr(members).encode())}/{_joins[members]}"
+    store = dist.PrefixStore(prefix, _torch.default_store())
+    store.set(str(me), str(int(pinned)))
+    keys = [str(rank) for rank in members]
+    start = time.monotonic()
+    while not store.check(keys):
+        waited = time.monotonic() - start
+        if team is not None:
+            team.watch.check()
+        if waited > timeout and (missing := [rank for rank in members if not store.check([str(rank)])]):
+            raise RankError(
+                f"timeout: rank {me} waited {timeout:g} s, but {name_ranks(missing)} did not make this call"
+            )
+        time.sleep(min(0.001 + waited / 10, 0.5))
+    return store, b"1" in store.multi_get(keys)
+
+
+def _stay_at_exit() -> None:
+    atexit.unregister(_leave_all)
+    atexit.register(_leave_all)
+    if multiprocessing.parent_process() is not None:  # A forked child of multiprocessing skips atexit.
+        multiprocessing.util.Finalize(None, _leave_all, exitpriority=0)
+
+
+def _leave_all() -> None:
+    error = sys.exception() or getattr(sys, "last_value", None)
+    if isinstance(error, SystemExit):
+        error = (error.__context__ or error) if error.code else None
+    while _open:
+        _open.pop(next(iter(_open)))._leave(error)
+    for wire in list(_wires):
+        wire.join()
+    _wires.clear()
+
+
+def _forget_after_fork() -> None:
+    _open.clear()
+    _wires.clear()
+
+
+os.register_at_fork(after_in_child=_forget_after_fork)

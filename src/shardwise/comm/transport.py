@@ -1,0 +1,60 @@
+"""How flat buffers of weights and gradients travel between the shards of one copy of the model."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from shardwise.comm.grid import Grid
+from shardwise.comm.pool import Pool
+from shardwise.layout import FlatLayout
+
+Allocator = Callable[[int, torch.dtype], torch.Tensor]
+
+
+class Flat(NamedTuple):
+    """One rank's part of a flat buffer of weights."""
+
+    local: torch.Tensor
+    whole: torch.Tensor | None = None  # a lasting buffer, of which `local` is a slice
+    always_current: bool = False  # `whole` needs no gather
+
+    @property
+    def own_bytes(self) -> int:
+        """Memory that ranks share counts for the rank that writes it."""
+        return (self.local if self.whole is None or self.always_current else self.whole).nbytes
+
+
+class Transport:
+    """The `network` transport: torch.distributed, on private groups. It works for every device."""
+
+    name = "network"
+
+    def __init__(self, grid: Grid) -> None:
+        self.grid = grid
+        # Two pools, because the lane writes the first and the arithmetic writes the second.
+        self.gather_pool = Pool.on(grid.device)
+        self.gradient_pool = Pool.on(grid.device)
+
+    def allocate(self, layout: FlatLayout, dtype: torch.dtype, keep_whole: bool, elsewhere: Allocator | None) -> Flat:
+        """Zeroed storage for weights. Every rank calls this. `elsewhere` provides memory that is off the device."""
+        grid = self.grid
+        if elsewhere is not None:
+            return Flat(elsewhere(layout.chunk, dtype))
+        if not keep_whole and grid.shards > 1:
+            return Flat(torch.zeros(layout.chunk, dtype=dtype, device=grid.device))
+        whole = torch.zeros(layout.numel, dtype=dtype, device=grid.device)
+        # `.data` has its own version counter, so that the one of `whole` shows writes made inside forward.
+        return Flat(whole.data.view(grid.shards, -1)[grid.index], whole, always_current=grid.shards == 1)
+
+    def await_writes(self) -> None:
+        """Wait until buffers that are always current hold every rank's last write."""
+
+    def undo_stray_writes(self, flat: Flat) -> None:
+        """Forget what a module wrote into `flat.whole`, where that can be done."""
+
+    def reduce(self, total: torch.Tensor, gradients: torch.Tensor | None, dtype: torch.dtype, add: bool) -> None:
+        """A lane's job: accumulate this rank's slice of the sum of all ranks' `gradients`. None stands for zeros."""
+        if gradients is None:
+            gradients = self.gather_pool.lease(total.numel() * self.grid.shards, dtype).zero_()
+        self.grid.across_shards.reduce_scatter(total, gradients, add, self.gather_pool.lease)

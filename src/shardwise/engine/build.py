@@ -1,0 +1,85 @@
+"""Turns a plain model into a sharded one, a unit at a time, so that the device never holds all of it."""
+
+from collections.abc import Callable, Collection
+from itertools import groupby
+
+import torch
+from torch import nn
+
+from shardwise import _torch
+from shardwise.comm.grid import Grid
+from shardwise.comm.holds import Claim
+from shardwise.engine.bucket import Bucket, Slot
+from shardwise.engine.sharding import Sharding
+from shardwise.engine.unit import Unit
+from shardwise.layout import FlatLayout
+from shardwise.planning.units import UnitPlan
+from shardwise.tensor.parameter import shard_in_place
+
+# Writes this rank's slice of a bucket, given its parameters in the order of its slots. Every rank calls it.
+Fill = Callable[[Bucket, list[nn.Parameter]], None]
+
+
+def fill_from_first_rank(bucket: Bucket, parameters: list[nn.Parameter]) -> None:
+    grid = bucket.sharding.grid
+    whole = torch.zeros(bucket.layout.numel, dtype=bucket.dtype, device=grid.device)
+    if grid.team.rank == 0:
+        for slot, parameter in zip(bucket.slots.values(), parameters, strict=True):
+            slot.view_in(whole).copy_(parameter)
+    whole = grid.broadcast(whole, f"sharding {bucket.unit.label}")
+    bucket.flat.local.copy_(whole.view(grid.shards, -1)[grid.index])
+
+
+def shard_parameters(
+    model: nn.Module, plans: list[UnitPlan], resident: Collection[str], sharding: Sharding, claim: Claim, fill: Fill
+) -> None:
+    """Every rank calls this, inside a section. `resident` names the units that stay gathered."""
+    order = {parameter: index for index, parameter in enumerate(model.parameters())}
+    exempt = exempt_parameters(model) if sharding.settings.precision.compute is not None else set()
+    unit_of: dict[nn.Parameter, Unit] = {}
+    for plan in plans:
+        unit = Unit(sharding, plan.name, plan.name in resident)
+        # Frozen weights lie apart, so that no gradient is sent for them.
+        kinds: dict[tuple[torch.dtype, bool, bool], dict[str, nn.Parameter]] = {}
+        for name, parameter in plan.parameters.items():
+            kinds.setdefault((parameter.dtype, parameter in exempt, parameter.requires_grad), {})[name] = parameter
+            unit_of[parameter] = unit
+        for (dtype, is_exempt, _), members in kinds.items():
+            layout = FlatLayout.of([p.numel() for p in members.values()], dtype.itemsize, sharding.grid.shards)
+            unit.buckets.append(bucket := Bucket(unit, layout, dtype, is_exempt))
+            slots = [Slot(bucket, i, name, p.shape, order[p]) for i, (name, p) in enumerate(members.items())]
+            fill(bucket, list(members.values()))
+            for slot, parameter in zip(slots, members.values(), strict=True):
+                gradient = parameter.grad
+                shard_in_place(parameter, slot.new_shard(), claim)
+                if gradient is not None:
+                    slot.contribute(gradient.to_dense().detach())
+    uses = (unit_of[p] for _, p in model.named_parameters(remove_duplicate=False) if p in unit_of)
+    sharding.order_of_use = [unit for unit, _ in groupby(uses)]
+
+
+def exempt_parameters(model: nn.Module) -> set[nn.Parameter]:
+    """Those that mixed precision leaves alone."""
+    return {p for module in model.modules() if _torch.is_batch_norm(module) for p in module.parameters(recurse=False)}
+
+
+def place_buffers(model: nn.Module, grid: Grid, dtype: torch.dtype | None) -> None:
+    """Give every rank the first rank's buffers, on the device. A buffer that modules share stays shared."""
+    placed: dict[torch.Tensor, torch.Tensor] = {}
+    for module in model.modules():
+        table = _torch.own_buffers(module)
+        for name, buffer in table.items():
+            if buffer is not None:
+                if buffer not in placed:
+                    cast = dtype is not None and buffer.is_floating_point() and not _torch.is_batch_norm(module)
+                    placed[buffer] = _place(buffer, grid, dtype if cast else None)
+                table[name] = placed[buffer]
+
+
+def _place(buffer: torch.Tensor, grid: Grid, dtype: torch.dtype | None) -> torch.Tensor:
+    placed = buffer.to(grid.device, dtype)
+    if placed.layout == torch.strided:
+        first = grid.broadcast(placed, "copying rank 0's buffers")
+        if first is not placed and not torch.equal(first, placed):
+            return first
+    return placed

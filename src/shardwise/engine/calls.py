@@ -1,0 +1,46 @@
+"""The calls of sharded modules that are under way in this thread, outermost first."""
+
+import sys
+import threading
+from collections.abc import Callable
+
+from torch import nn
+
+from shardwise import _torch
+from shardwise.comm.activity import frames
+
+
+class ModuleCall:
+    __slots__ = ("cleanups", "key", "module", "reentries")
+
+    def __init__(self, module: nn.Module, key: int) -> None:
+        self.module, self.key = module, key
+        self.reentries = 0
+        self.cleanups: list[Callable[[], object]] = []
+
+
+class _Calls(threading.local):
+    def __init__(self) -> None:
+        self.stack: list[ModuleCall] = []
+
+
+current = _Calls()
+
+
+def unwind_to(depth: int) -> None:
+    """End calls until `depth` are left. Every cleanup runs, last first, even if one raises."""
+    stack, errors = current.stack, []
+    while len(stack) > depth:
+        for cleanup in reversed(stack.pop().cleanups):
+            try:
+                cleanup()
+            except Exception as error:
+                errors.append(error)
+    if errors:
+        raise errors[0]
+
+
+def unwind_abandoned() -> None:
+    """Torch runs no forward hook after a KeyboardInterrupt, so a call can stay on the stack after it has ended."""
+    if current.stack and not _torch.inside_a_module_call(frames(sys._getframe())):
+        unwind_to(0)

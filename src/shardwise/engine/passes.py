@@ -1,0 +1,74 @@
+"""One forward or backward pass: the tape that it expects, and the trace from which the next one learns."""
+
+from collections.abc import Hashable, Iterable, Mapping
+from itertools import groupby
+from typing import Any
+
+from torch import nn
+
+from shardwise.comm import tape
+from shardwise.engine.bucket import Bucket, Slot
+from shardwise.engine.sharding import Sharding
+from shardwise.engine.unit import Unit
+from shardwise.tensor.parameter import ShardedParameter
+
+
+class Pass:
+    def __init__(self, sharding: Sharding, key: Hashable, backward: bool) -> None:
+        self.sharding, self.key, self.backward = sharding, key, backward
+        self.offered = False
+        self._trace: list[int] = []
+        self._awaited: dict[
+            Bucket, tuple[int, int]
+        ] = {}  # the slots still to come, and the bucket's place in the trace
+
+    @property
+    def doing(self) -> str:
+        return f"running {'backward' if self.backward else 'forward'}"
+
+    @property
+    def tape(self) -> list[int]:
+        return self.sharding.tapes[self.key]
+
+    def gathered(self, name: int) -> None:
+        self._trace.append(name)
+
+    def got_gradient(self, slot: Slot) -> bool:
+        """Return whether the slot's bucket is now complete. Its reduction belongs after its last gradient."""
+        bucket = slot.bucket
+        if (entry := self._awaited.pop(bucket, None)) is None:
+            awaited = bucket.trainable_slots()
+        else:
+            awaited, place = entry
+            self._trace[place] = 0
+        if awaited := awaited & ~(1 << slot.index):
+            self._awaited[bucket] = awaited, len(self._trace)
+        self._trace.append(bucket.name)
+        return not awaited
+
+    def learn(self, named: Mapping[int, Any]) -> None:
+        trace = [step for step in self._trace if step]
+        if trace != self.tape:
+            units = {step: thing.unit for step in (*self.tape, *trace) if (thing := named.get(step)) is not None}
+            known = [step for step in self.tape if step in units]
+            self.sharding.tapes[self.key] = tape.learn(known, [step for step in trace if step in units], units.get)
+
+
+def guess_forward(module: nn.Module, first: Unit, held_throughout: bool) -> list[int]:
+    """Before the first pass: modules usually run in the order in which they were registered."""
+    slots = [p._slot for _, p in module.named_parameters(remove_duplicate=False) if isinstance(p, ShardedParameter)]
+    units = [slot.bucket.unit for slot in slots if isinstance(slot, Slot)]
+    later = [u for u in units if u.sharding.team is first.sharding.team and not (held_throughout and u is first)]
+    return [unit.working.name for unit, _ in groupby([first, *later])]
+
+
+def guess_backward(shardings: Iterable[Sharding]) -> list[int]:
+    steps = []
+    for sharding in shardings:
+        order = sharding.order_of_use[::-1] or sharding.units[::-1]
+        last = {unit: position for position, unit in enumerate(order)}
+        for position, unit in enumerate(order):
+            steps.append(unit.working.name)
+            if last[unit] == position:
+                steps += [bucket.name for bucket in reversed(unit.buckets)]
+    return steps

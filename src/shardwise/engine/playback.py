@@ -1,0 +1,52 @@
+"""Running a tape that all ranks have agreed on.
+
+A step is the name of a Gathering or of a Bucket to reduce. A negated name only marks a place: that rank has the weights
+at hand, and passing the mark tells it that the reductions before it may go.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from shardwise.comm import tape
+from shardwise.comm.tally import Offer
+from shardwise.engine.bucket import Bucket
+from shardwise.engine.unit import Gathering, Whole
+
+
+class Playback:
+    def __init__(
+        self,
+        offer: Offer,
+        named: Mapping[int, Any],
+        gather: Callable[[Gathering, bool], Whole],
+        reduce: Callable[[Bucket], None],
+    ) -> None:
+        self._steps = offer["steps"]
+        self._things = [named[step] if step > 0 else None for step in self._steps]
+        self._launches = tape.schedule([isinstance(thing, Gathering) for thing in self._things], offer["prefetch"])
+        self._gather, self._reduce = gather, reduce
+        self._next = 0
+        self._fetched: dict[int, Whole] = {}
+
+    def find(self, name: int, mark_will_do: bool) -> int | None:
+        for position in range(self._next, len(self._steps)):
+            if self._steps[position] == name or (mark_will_do and self._steps[position] == -name):
+                return position
+        return None
+
+    def advance(self, target: int) -> Whole | None:
+        """Launch what is due up to and at `target`, and return the weights that the step there gathers."""
+        self._fetched = {position: whole for position, whole in self._fetched.items() if position >= target}
+        for launches in self._launches[self._next : target + 1]:
+            for position in launches:
+                thing = self._things[position]
+                if isinstance(thing, Bucket):
+                    self._reduce(thing)
+                elif thing is not None:
+                    self._fetched[position] = self._gather(thing, position >= target)
+        self._next = target + 1
+        return self._fetched.pop(target, None)
+
+    def finish(self) -> None:
+        """Take part in all remaining steps, which other ranks may need."""
+        self.advance(len(self._steps))

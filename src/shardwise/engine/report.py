@@ -1,0 +1,96 @@
+"""What a sharded model holds and has done on this rank."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from torch import nn
+
+from shardwise.engine.gathered import shardings_in
+from shardwise.errors import UsageError
+
+
+@dataclass(frozen=True)
+class SlowPath:
+    """`kind` is "gather" (an operator needed a whole tensor) or "mailbox" (this rank went on without the others)."""
+
+    kind: str
+    cause: str
+    count: int
+
+
+@dataclass(frozen=True)
+class Report:
+    """One rank's figures since `shard`. Print it for a summary.
+
+    Attributes:
+        units: The number of parameters in each unit, by name.
+        weight_bytes, gradient_bytes, optimizer_bytes: This rank's share of each.
+        buffer_bytes: Pooled buffers for whole weights and gradients.
+        gathered_bytes, reduced_bytes: The sizes of all flat buffers gathered and reduced so far.
+        tape_misses: Passes that left the order that was expected, and went on without prefetching.
+        seconds_waited: Time spent waiting for other ranks, for all models that share them.
+    """
+
+    world_size: int
+    shards: int
+    stage: int
+    transport: str
+    device: str
+    units: dict[str, int]
+    weight_bytes: int
+    gradient_bytes: int
+    optimizer_bytes: int
+    buffer_bytes: int
+    gathered_bytes: int
+    reduced_bytes: int
+    tape_misses: int
+    seconds_waited: float
+    slow_paths: tuple[SlowPath, ...]
+
+    def __str__(self) -> str:
+        sizes = self.units.values()
+        lines = [
+            f"{sum(sizes):,} parameters in {len(sizes)} units (the largest has {max(sizes, default=0):,})",
+            f"stage {self.stage} on {self.world_size} ranks in {self.shards} shards, {self.transport}, {self.device}",
+            f"memory: weights {_mib(self.weight_bytes)}, gradients {_mib(self.gradient_bytes)}, "
+            f"optimizer {_mib(self.optimizer_bytes)}, buffers {_mib(self.buffer_bytes)}",
+            f"traffic: gathered {_mib(self.gathered_bytes)}, reduced {_mib(self.reduced_bytes)}, "
+            f"waited {self.seconds_waited:.2f} s, tape misses {self.tape_misses}",
+            "slow paths:" if self.slow_paths else "slow paths: none",
+            *(f"  {path.count} x {path.kind}: {path.cause}" for path in self.slow_paths),
+        ]
+        return "\n".join(lines)
+
+
+def _mib(nbytes: int) -> str:
+    return f"{nbytes / 2**20:,.1f} MiB"
+
+
+def report(model: nn.Module) -> Report:
+    """This rank's memory and traffic for `model`, and every slow path that it took. Any rank may call it alone."""
+    if not (shardings := shardings_in(model)):
+        raise UsageError("report() needs a model that shardwise.shard() has sharded")
+    first = shardings[0]
+    units = [unit for sharding in shardings for unit in sharding.units]
+    buckets = [bucket for unit in units for bucket in unit.buckets]
+    transports = {sharding.transport for sharding in shardings}
+    state = {shard for sharding in shardings for _, kept in sharding.optimizer_state.values() for shard in kept}
+    traffic = sum((sharding.traffic for sharding in shardings), Counter[str]())
+    slow_paths = sum((sharding.slow_paths for sharding in shardings), Counter[tuple[str, str]]())
+    return Report(
+        world_size=first.team.size,
+        shards=first.grid.shards,
+        stage=first.settings.stage,
+        transport=first.transport.name,
+        device=str(first.grid.device),
+        units={u.label: sum(slot.placement.numel for b in u.buckets for slot in b.slots.values()) for u in units},
+        weight_bytes=sum(bucket.flat.own_bytes for bucket in buckets),
+        gradient_bytes=sum(bucket.inboxes.nbytes for bucket in buckets),
+        optimizer_bytes=sum(shard.local.nbytes for shard in state),
+        buffer_bytes=sum(transport.gather_pool.nbytes + transport.gradient_pool.nbytes for transport in transports),
+        gathered_bytes=traffic["gathered"],
+        reduced_bytes=traffic["reduced"] + traffic["averaged"],
+        tape_misses=traffic["tape misses"],
+        seconds_waited=first.team.watch.seconds_waited,
+        slow_paths=tuple(SlowPath(kind, cause, count) for (kind, cause), count in slow_paths.most_common()),
+    )

@@ -1,0 +1,187 @@
+"""Module hooks that put plain whole weights in place for the length of a call.
+
+A unit's module does so for everything below it that is in no other unit. Each layer does so for its own weights when
+no caller has, which covers methods other than `forward` and recomputation. The hooks find the engine through the
+parameters and keep no state, so a deep copy works by itself, and an unpickled model is a plain one.
+"""
+
+import itertools
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_map_only
+
+from shardwise import _torch
+from shardwise.engine import calls, saved, strays
+from shardwise.engine.bucket import Slot
+from shardwise.engine.calls import ModuleCall
+from shardwise.engine.unit import Gathering, Whole, written_in_forward
+from shardwise.engine.weights import stand_in
+from shardwise.errors import UnsupportedError
+from shardwise.planning.units import Partition
+from shardwise.tensor.parameter import ShardedParameter
+
+Entry = tuple[dict[str, Any], str]  # a module's table of parameters, and a name in it
+
+_keys = itertools.count()
+
+
+class Scope:
+    def __init__(self, entries: list[Entry], is_unit: bool, cast_to: torch.dtype | None) -> None:
+        self.entries, self.is_unit, self.cast_to = entries, is_unit, cast_to
+        self.key = next(_keys)
+
+    def attach(self, module: nn.Module) -> None:
+        if self.cast_to is not None:
+            module.register_forward_pre_hook(self.cast_inputs, with_kwargs=True, prepend=True)
+        enter, leave = (self.enter, self.leave) if self.is_unit else (self.enter_layer, self.leave_layer)
+        module.register_forward_pre_hook(enter, prepend=True)
+        module.register_forward_hook(leave, always_call=True)
+
+    def cast_inputs(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        return tree_map_only(torch.Tensor, self._cast, (args, kwargs))
+
+    def _cast(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self.cast_to) if tensor.is_floating_point() else tensor
+
+    def enter_layer(self, module: nn.Module, args: Any) -> None:
+        if torch.compiler.is_compiling():  # A graph break at every layer would undo the compiler's work.
+            return
+        if not (stack := calls.current.stack):
+            self.enter(module, args)
+        elif self.entries and isinstance(self.entries[0][0].get(self.entries[0][1]), ShardedParameter):
+            self.enter(module, args)
+        elif stack[-1].module is module:
+            stack[-1].reentries += 1
+
+    def leave_layer(self, module: nn.Module, args: Any, output: Any) -> None:
+        if not torch.compiler.is_compiling() and (stack := calls.current.stack) and stack[-1].module is module:
+            self.leave(module, args, output)
+
+    @_torch.never_compiled
+    def enter(self, module: nn.Module, args: Any) -> None:
+        stack = calls.current.stack
+        if not stack and torch.is_grad_enabled():
+            strays.check(module)
+        stack.append(call := ModuleCall(module, self.key))
+        install(call, self.entries, self.is_unit)
+
+    @_torch.never_compiled
+    def leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        stack = calls.current.stack
+        for depth in reversed(range(len(stack))):
+            if stack[depth].module is module:
+                if stack[depth].reentries:
+                    stack[depth].reentries -= 1
+                else:
+                    calls.unwind_to(depth)
+                return
+
+
+def install(call: ModuleCall, entries: list[Entry], in_unit: bool) -> None:
+    """Put plain weights in place of the sharded ones among `entries`, until the call ends."""
+    sharded = [(table, name, p) for table, name in entries if isinstance(p := table.get(name), ShardedParameter)]
+    if not sharded:
+        return
+    if _torch.in_function_transform():
+        raise UnsupportedError(
+            "torch.func transforms cannot run through sharded weights. Use torch.autograd.grad, or run the transform "
+            "inside `with shardwise.gathered(model):`"
+        )
+    recording = torch.is_grad_enabled()
+    wholes: dict[Gathering, Whole] = {}
+    placed: list[tuple[dict[str, Any], str, ShardedParameter, torch.Tensor]] = []
+    call.cleanups.append(partial(_restore, placed))
+    for table, name, parameter in sharded:
+        slot: Slot = parameter._slot  # type: ignore[assignment]
+        bucket = slot.bucket
+        if (gathering := bucket.unit.working) not in wholes:
+            wholes[gathering] = _hold(call, gathering, recording)
+        table[name] = weight = stand_in(parameter, slot.view_in(wholes[gathering].flats[bucket]), recording)
+        placed.append((table, name, parameter, weight))
+    if recording and saved.push_hooks(in_unit):
+        call.cleanups.append(_torch.pop_saved_tensor_hooks)
+
+
+def _hold(call: ModuleCall, gathering: Gathering, recording: bool) -> Whole:
+    sharding = gathering.sharding
+    whole = sharding.runner.need(gathering)
+    gathering.pin(whole)
+    versions = [_torch.version(flat) for flat in whole.flats.values()]
+    call.cleanups.append(partial(_release, gathering, whole, versions))
+    if (
+        recording
+        and sharding.settings.precision.compute is None
+        and torch.is_autocast_enabled(sharding.grid.device.type)
+    ):
+        sharding.warn_once(
+            "torch.autocast keeps a 16-bit copy of every whole weight until backward. "
+            'To avoid that, use shardwise.shard(model, precision="bf16") in its place'
+        )
+    return whole
+
+
+def _release(gathering: Gathering, whole: Whole, versions: list[int]) -> None:
+    gathering.unpin()
+    if versions != [_torch.version(flat) for flat in whole.flats.values()]:
+        gathering.sharding.runner.let_go()
+        if not gathering.pins:
+            gathering.whole = None
+        for bucket in whole.flats:
+            gathering.sharding.transport.undo_stray_writes(bucket.flat)
+        raise written_in_forward(f"a weight of {gathering.unit.label}")
+
+
+def _restore(placed: list[tuple[dict[str, Any], str, ShardedParameter, torch.Tensor]]) -> None:
+    replaced = None
+    for table, name, parameter, weight in placed:
+        if table.get(name) is not weight:
+            replaced = parameter
+        table[name] = parameter
+    if replaced is not None:
+        raise written_in_forward(replaced._shard.label)
+
+
+def _refresh_cached_weights(module: nn.Module, args: Any, output: Any) -> None:
+    if calls.current.stack:
+        calls.current.stack[-1].cleanups.insert(0, partial(_torch.refresh_cached_weights, module))
+    else:
+        _torch.refresh_cached_weights(module)
+
+
+def _keep_parameters(
+    table: dict[str, Any], state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
+) -> None:
+    """`load_state_dict(assign=True)` would put plain parameters in place of the sharded ones."""
+    sharded = {name: parameter for name, parameter in table.items() if isinstance(parameter, ShardedParameter)}
+    if sharded and metadata.pop("assign_to_params_buffers", False):
+        for name, parameter in sharded.items():
+            value = state.get(prefix + name)
+            if isinstance(value, torch.Tensor) and value.shape == parameter.shape and value.dtype != parameter.dtype:
+                parameter.data = value.to(parameter.device)
+
+
+def attach_scopes(model: nn.Module, partition: Partition, compute: torch.dtype | None) -> dict[nn.Module, Scope]:
+    """Hook every unit, every layer with weights, and every module through which a call could reach a unit."""
+    scopes = {}
+    units = set(partition.modules)
+    for module in model.modules():
+        table = _torch.own_parameters(module)
+        own: list[Entry] = [(table, name) for name, value in table.items() if isinstance(value, ShardedParameter)]
+        cast_to = None if _torch.is_batch_norm(module) else compute
+        if module in partition.gathers:
+            entries = [(_torch.own_parameters(owner), name) for owner, name in partition.gathers[module]]
+            scopes[module] = Scope(entries, is_unit=True, cast_to=cast_to)
+        elif own or not units.isdisjoint(module.modules()):
+            scopes[module] = Scope(own, is_unit=False, cast_to=cast_to if own else None)
+        else:
+            continue
+        scopes[module].attach(module)
+        if own:
+            _torch.before_load_state_dict(module, partial(_keep_parameters, table))
+        if isinstance(module, nn.RNNBase):
+            _torch.refresh_cached_weights(module)
+            module.register_forward_hook(_refresh_cached_weights, always_call=True)
+    return scopes

@@ -1,0 +1,71 @@
+"""The state of one sharded model."""
+
+import warnings
+import weakref
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from shardwise.comm.holds import Claim
+from shardwise.comm.transport import Allocator, Transport
+from shardwise.planning.precision import Precision
+from shardwise.tensor.shard import Home
+
+if TYPE_CHECKING:
+    from shardwise.engine.runner import Runner
+    from shardwise.engine.unit import Unit
+
+
+@dataclass(frozen=True)
+class Settings:
+    stage: int
+    prefetch: int
+    precision: Precision
+    host_memory: Allocator | None = None  # where offloaded shards live
+
+
+class Sharding(Home):
+    """The team keeps this until every rank has dropped its claim, which the model's tensors carry."""
+
+    _claim: weakref.ref[Claim]
+
+    def __init__(self, transport: Transport, settings: Settings, runner: "Runner") -> None:
+        super().__init__(transport.grid)
+        self.transport, self.settings, self.runner = transport, settings, runner
+        self.name = self.team.mailbox.register(self)
+        self.units: list[Unit] = []
+        self.order_of_use: list[Unit] = []  # a first guess, in which a tied unit comes once for each user
+        self.tapes: dict[Hashable, list[int]] = {}
+        self.traffic: Counter[str] = Counter()
+        self.no_sync_depth = 0
+        self._warned: set[str] = set()
+
+    @classmethod
+    def create(cls, transport: Transport, settings: Settings, runner: "Runner") -> "tuple[Sharding, Claim]":
+        """Every rank calls this, inside a section."""
+        sharding = cls(transport, settings, runner)
+        claim = sharding.team.holds.hold(sharding)
+        sharding._claim = weakref.ref(claim)
+        return sharding, claim
+
+    @property
+    def in_use(self) -> bool:
+        """If this rank still uses the model, every rank still has its shards."""
+        return self._claim() is not None
+
+    @property
+    def holds_gradients(self) -> bool:
+        """Whether whole gradients wait on this rank until the next meet."""
+        return self.no_sync_depth > 0 or self.settings.stage == 1
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(message, stacklevel=2)
+
+    def free(self) -> None:
+        """Break the reference cycles, so that the memory goes now and not at some later collection."""
+        for unit in self.units:
+            unit.free()
+        self.units, self.order_of_use, self.optimizer_state = [], [], {}

@@ -1,0 +1,62 @@
+"""Finds parameters that joined a model after it was sharded. Each rank would train its own copy of them."""
+
+import functools
+import weakref
+from typing import Any
+
+from torch import nn
+from torch.nn.modules.module import (
+    register_module_module_registration_hook,
+    register_module_parameter_registration_hook,
+)
+
+from shardwise import _torch
+from shardwise.errors import UnsupportedError
+from shardwise.tensor.optimizer import ignored
+from shardwise.tensor.parameter import ShardedParameter
+
+_IGNORED = "_shardwise_ignored"  # on the module, so that deep copies have it too
+
+# What was found in each module. Any registration, anywhere, empties this.
+_found: weakref.WeakKeyDictionary[nn.Module, list[tuple[str, nn.Parameter]]] = weakref.WeakKeyDictionary()
+
+
+def mark_ignored(model: nn.Module, parameters: set[nn.Parameter]) -> None:
+    for module in model.modules():
+        if names := {name for name, parameter in _torch.own_parameters(module).items() if parameter in parameters}:
+            vars(module)[_IGNORED] = names
+    ignored.update(dict.fromkeys(parameters))
+    _watch_registrations()
+
+
+def check(model: nn.Module) -> None:
+    if (strays := _found.get(model)) is None:
+        strays = _found[model] = _search(model)
+    for name, parameter in strays:
+        if parameter.requires_grad and not isinstance(parameter, ShardedParameter):
+            raise UnsupportedError(
+                f"{name} was added to the model after shard(), so its gradient would not be averaged. "
+                "Add it before shard(), or shard the new module too"
+            )
+
+
+def _search(model: nn.Module) -> list[tuple[str, nn.Parameter]]:
+    strays, any_sharded = [], False
+    for prefix, module in model.named_modules():
+        for name, parameter in _torch.own_parameters(module).items():
+            if isinstance(parameter, ShardedParameter):
+                any_sharded = True
+            elif name in vars(module).get(_IGNORED, ()):
+                ignored[parameter] = None
+            elif isinstance(parameter, nn.Parameter) and parameter not in ignored:
+                strays.append((f"{prefix}.{name}".lstrip("."), parameter))
+    return strays if any_sharded else []
+
+
+@functools.cache
+def _watch_registrations() -> None:
+    def forget(*registration: Any) -> None:
+        _found.clear()
+
+    register_module_parameter_registration_hook(forget)
+    register_module_module_registration_hook(forget)

@@ -1,0 +1,173 @@
+"""A unit: parameters that are gathered together, and their whole weights while they are."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from shardwise import _torch
+from shardwise.comm.device import Ticket
+from shardwise.comm.holds import Claim
+from shardwise.engine import calls
+from shardwise.engine.bucket import Bucket, Slot
+from shardwise.engine.sharding import Sharding
+from shardwise.errors import UnsupportedError
+from shardwise.tensor.shard import Shard, fetch
+
+# The buckets of the buffers that modules are computing with, by storage, so that saved weights can be recognised.
+pinned_buffers: dict[int, tuple["Gathering", Bucket]] = {}
+
+
+class Unit:
+    def __init__(self, sharding: Sharding, label: str, resident: bool) -> None:
+        """A `resident` unit stays gathered until it is next written."""
+        self.sharding, self.label, self.resident = sharding, label, resident
+        self.buckets: list[Bucket] = []
+        self.lent = 0  # the number of `gathered` blocks that hold plain copies
+        self.working = Gathering(self, cast=True)
+        self.stored = self.working if sharding.settings.precision.compute is None else Gathering(self, cast=False)
+        sharding.units.append(self)
+
+    def before_edit(self, label: str) -> None:
+        if self.working.pins:
+            calls.unwind_abandoned()
+            self.sharding.runner.let_go()
+        if self.working.pins:
+            raise written_in_forward(label)
+        if self.lent:
+            raise UnsupportedError(
+                f"{label} was written inside shardwise.gathered(), through a reference taken before the block or by an "
+                "optimizer. Inside the block, edit the module's own attributes; step after it"
+            )
+        self.working.whole = self.stored.whole = None
+
+    def twin_of(self, bucket: Bucket, dtype: torch.dtype) -> Bucket:
+        for twin in self.buckets:
+            if twin.layout is bucket.layout and twin.dtype == dtype:
+                return twin
+        self.buckets.append(Bucket(self, bucket.layout, dtype, bucket.exempt))
+        return self.buckets[-1]
+
+    def duplicate(self, memo: dict[int, Any]) -> tuple[dict[Slot, Shard], Claim]:
+        """For deepcopy: the copy's shard for each slot. The first parameter to be copied copies the whole unit."""
+        if id(self) not in memo:
+            old = self.sharding
+            with old.meetings.write(f"copying {self.label} (deepcopy)", str(self.working.name)):
+                if id(old) not in memo:
+                    memo[id(old)] = Sharding.create(old.transport, old.settings, old.runner)
+                sharding, claim = memo[id(old)]
+                unit = Unit(sharding, self.label, self.resident)
+                shards = {}
+                for bucket in self.buckets:
+                    unit.buckets.append(copy := Bucket(unit, bucket.layout, bucket.dtype, bucket.exempt))
+                    copy.flat.local.copy_(bucket.flat.local)
+                    for index, slot in bucket.slots.items():
+                        shards[slot] = Slot(copy, index, slot.label, slot.shape, slot.order).new_shard()
+                memo[id(self)] = shards, claim
+        return memo[id(self)]  # type: ignore[no-any-return]
+
+    def free(self) -> None:
+        for bucket in self.buckets:
+            bucket.slots = {}
+        self.buckets = []
+        self.working.whole = self.stored.whole = None
+        del self.working, self.stored
+
+
+def written_in_forward(label: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{label} was written inside forward, where each rank has only a temporary copy of it. Make the edit before "
+        "or after forward, on every rank (for Embedding(max_norm=), renormalise after each step), or keep the value in "
+        "a buffer, or name it in shard(ignore=)"
+    )
+
+
+@dataclass
+class Whole:
+    """A unit's whole flat buffers. They hold the weights once the ticket is done."""
+
+    flats: dict[Bucket, torch.Tensor]
+    ticket: Ticket
+
+
+class Gathering:
+    """A unit's weights in the dtypes for computing, or as they are stored. Its name is a step on tapes."""
+
+    def __init__(self, unit: Unit, cast: bool) -> None:
+        self.unit, self.sharding, self._cast = unit, unit.sharding, cast
+        self.name = unit.sharding.team.mailbox.register(self)
+        self.whole: Whole | None = None
+        self.pins = 0
+
+    @property
+    def is_local(self) -> bool:
+        """Whether no other rank is ever needed."""
+        return self.sharding.grid.shards == 1 or self.unit.buckets[0].flat.always_current
+
+    @property
+    def stays(self) -> bool:
+        return self.unit.resident and self._cast
+
+    def launch(self, wanted: bool) -> Whole:
+        """Start the all-gathers. A rank that does not want the result takes part all the same."""
+        transport = self.sharding.transport
+        channel, lease = transport.grid.across_shards, transport.gather_pool.lease
+        keep = self.stays and self.whole is None
+        parts = [(bucket, bucket.flat.local, bucket.layout.numel, self._dtype(bucket)) for bucket in self.unit.buckets]
+        flats = {bucket: self._buffer(bucket, keep) for bucket in self.unit.buckets} if wanted or keep else {}
+
+        def job() -> None:
+            for bucket, local, numel, dtype in parts:
+                channel.all_gather(flats[bucket] if flats else lease(numel, dtype), local)
+
+        self.sharding.traffic["gathered"] += sum(numel * dtype.itemsize for _, _, numel, dtype in parts)
+        whole = Whole(flats, transport.grid.lane.submit(job))
+        if keep:
+            self.whole = whole
+        return whole
+
+    def take_locally(self) -> Whole:
+        self.sharding.transport.await_writes()
+        flats, copies = {}, []
+        for bucket in self.unit.buckets:
+            source = bucket.flat.local if bucket.flat.whole is None else bucket.flat.whole
+            if bucket.flat.whole is not None and source.dtype == self._dtype(bucket):
+                flats[bucket] = source
+            else:
+                flats[bucket] = self._buffer(bucket, keep=False)
+                copies.append((flats[bucket], source))
+        if not copies:
+            return Whole(flats, Ticket(done=True))
+        return Whole(flats, self.sharding.grid.lane.submit_local(lambda: [to.copy_(source) for to, source in copies]))
+
+    def fetch(self) -> Whole:
+        """Through the mailbox."""
+        grid, doing = self.sharding.grid, f"fetching the weights of {self.unit.label}"
+        flats = {
+            bucket: fetch(grid, bucket.name, bucket.flat.local, doing).to(grid.device, self._dtype(bucket))
+            for bucket in self.unit.buckets
+        }
+        return Whole(flats, Ticket(done=True))
+
+    def pin(self, whole: Whole) -> None:
+        if not self.pins:
+            self.whole = whole
+            pinned_buffers.update((_torch.storage_id(flat), (self, bucket)) for bucket, flat in whole.flats.items())
+        self.pins += 1
+
+    def unpin(self) -> None:
+        self.pins -= 1
+        if not self.pins:
+            for storage in [storage for storage, (owner, _) in pinned_buffers.items() if owner is self]:
+                del pinned_buffers[storage]
+            if not self.stays:
+                self.whole = None
+
+    def _dtype(self, bucket: Bucket) -> torch.dtype:
+        return bucket.compute_dtype if self._cast else bucket.dtype
+
+    def _buffer(self, bucket: Bucket, keep: bool) -> torch.Tensor:
+        lasting = bucket.flat.whole
+        if keep and lasting is not None and lasting.dtype == self._dtype(bucket):
+            return lasting
+        return self.sharding.transport.gather_pool.lease(bucket.layout.numel, self._dtype(bucket))

@@ -1,0 +1,61 @@
+"""The plain weights that modules see during forward."""
+
+from typing import Any, NoReturn
+
+import torch
+
+from shardwise import _torch
+from shardwise.engine.unit import written_in_forward
+from shardwise.tensor.parameter import ShardedParameter, user_attributes
+from shardwise.tensor.sharded import unflatten
+
+
+class GatheredWeight(torch.Tensor):
+    """A plain tensor in all but one thing: a write through `.data` counts as a write, so it cannot be silently lost."""
+
+    __torch_function__ = _torch.NO_TORCH_FUNCTION
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> NoReturn:
+        raise written_in_forward("a weight's .data")
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.detach().clone().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return self.detach().clone()
+
+
+class _StandIn(torch.autograd.Function):
+    """Gives the gathered weight's gradient to the sharded parameter."""
+
+    @staticmethod
+    def forward(ctx: Any, parameter: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
+        # Otherwise gradients would pile up until the end of the unit's backward.
+        _torch.run_first_in_backward(ctx)
+        return _torch.as_subclass(GatheredWeight, whole)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return gradients[0], None
+
+
+_stand_in = _torch.bare_apply(_StandIn)
+
+
+def stand_in(parameter: ShardedParameter, whole: torch.Tensor, recording: bool) -> torch.Tensor:
+    """`whole` is the parameter's row-major view of a gathered buffer."""
+    if not parameter.is_contiguous():
+        whole = unflatten(whole.view(-1), parameter.shape, parameter.stride())
+    if recording and parameter.requires_grad:
+        weight = _stand_in(parameter, whole)
+    else:
+        weight = _torch.as_subclass(GatheredWeight, whole)
+    if attributes := user_attributes(parameter):
+        vars(weight).update(attributes)
+    return weight

@@ -1,0 +1,156 @@
+"""Which rule an operator follows, and how the ranks agree before it runs.
+
+writes a ShardedTensor          every rank meets first
+inside a section (a step)       every rank is known to be here, and results stay sharded
+reads weights, or is recorded   any rank may do it alone, and the result is plain
+anything else (on gradients)    sharded if every rank turns out to do it, else done alone and plain
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+
+from shardwise import _torch
+from shardwise.comm.device import random_state
+from shardwise.errors import UnsupportedError
+from shardwise.tensor import elementwise, reductions, views
+from shardwise.tensor.fallback import gather_and_run, run_on_stand_ins
+from shardwise.tensor.operands import Call, Operator, fingerprint
+from shardwise.tensor.sharded import ShardedTensor
+
+Rule = Callable[[Call], Any]
+
+# What torch's tags and schemas leave out.
+_ELEMENTWISE = {"copy_", "fill_", "fill", "zero_", "clone", "_to_copy", "masked_fill", "masked_fill_", "floor_divide"}
+_ELEMENTWISE |= {"floor_divide_", "zeros_like", "ones_like", "empty_like", "full_like"}
+_NOT_ELEMENTWISE = {"equal"}
+_RANDOM_LIKE = {"rand_like", "randn_like", "randint_like"}
+_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
+_COPIED_VIEWS = {"_conj", "_neg_view"}
+_SHAPE_ONLY = {"new_empty", "new_zeros", "new_ones", "new_full", "new_empty_strided", "is_same_size", "is_pinned"}
+_SHAPE_ONLY |= {"_has_compatible_shallow_copy_type"}
+_FUSED = {"_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_"}
+_NOT_ROW_BY_ROW = {"_foreach_max", "_foreach_powsum", "_foreach_mm"}
+
+
+def runner_for(func: _torch.Operator) -> Callable[[tuple[Any, ...], dict[str, Any]], Any]:
+    operator = Operator(func)
+    rule = _unagreed_rule(operator) or partial(_agree_and_run, _rule(operator))
+    return lambda args, kwargs: rule(Call(operator, args, kwargs))
+
+
+def _unagreed_rule(operator: Operator) -> Rule | None:
+    """The rule, for an operator that touches no values."""
+    func, name = operator.func, operator.name
+    if "c10d" in func.namespace:
+        return partial(_refuse, "Shardwise already keeps weights and gradients in step. To send a copy, use .full()")
+    if name in ("detach", "alias"):
+        return views.alias
+    if name in _SHAPE_ONLY:
+        return run_on_stand_ins
+    if name == "detach_":
+        return lambda call: call.args[0]
+    if torch.Tag.inplace_view in func.tags or name.startswith(("resize", "set_")):
+        return partial(_refuse, "Its shape is fixed. Reshape it before shard(), or use the out-of-place form")
+    if _torch.is_composite(func):  # Autograd usually takes these apart, but not under inference_mode.
+        return lambda call: _torch.run_composite(func, *call.args, **call.kwargs)
+    if (func.is_view and name not in _COPIED_VIEWS) or name in _VIEWS:
+        return views.view
+    return None
+
+
+def _rule(operator: Operator) -> Rule:
+    func, name = operator.func, operator.name
+    if name in _RANDOM_LIKE:
+        return elementwise.random_like
+    if operator.random or name in _NOT_ELEMENTWISE | _NOT_ROW_BY_ROW:
+        return gather_and_run
+    if func in reductions.OPERATORS:
+        return reductions.reduction
+    if name == "_foreach_norm":
+        return reductions.foreach_norm
+    if name == "_amp_foreach_non_finite_check_and_unscale_":
+        return elementwise.unscale
+    if name in _FUSED or (name.startswith("_foreach_") and "out" not in operator.parameters):
+        return elementwise.foreach if operator.parameters[0] == "self" and _takes_list(func) else gather_and_run
+    if torch.Tag.pointwise in func.tags or name in _ELEMENTWISE or _is_pointwise_in_place(operator):
+        return elementwise.elementwise
+    return gather_and_run
+
+
+def _takes_list(func: _torch.Operator) -> bool:
+    return isinstance(_torch.schema(func).arguments[0].type, torch.ListType)
+
+
+def _is_pointwise_in_place(operator: Operator) -> bool:
+    packet = getattr(torch.ops.aten, operator.name.removesuffix("_"), None) if operator.name.endswith("_") else None
+    return packet is not None and all(torch.Tag.pointwise in getattr(packet, name).tags for name in packet.overloads())
+
+
+def _agree_and_run(rule: Rule, call: Call) -> Any:
+    written = [tensor for tensor in call.written() if isinstance(tensor, ShardedTensor)]
+    operands = written or call.sharded()
+    shard = operands[0]._shard
+    meetings = shard.home.meetings
+    if len(operands) > 1 and _takes_list(call.operator.func) and rule is not gather_and_run:
+        if any(tensor._shard.home.grid is not shard.home.grid for tensor in operands):
+            return _row_by_row(rule, call)
+    if (section := meetings.section) is not None:
+        section.operations += 1
+        return _write(rule, call, written) if written else rule(call)
+    doing = f"running {call.operator.name} on {shard.label}"
+    if written:
+        with meetings.write(doing, call.fingerprint(), single_operation=True):
+            return _write(rule, call, written)
+    like = call.operator.name.endswith("_like")
+    if _is_a_read(call, operands, like):
+        return run_on_stand_ins(call) if like else gather_and_run(call)
+    with meetings.attempt(doing, call.fingerprint() + _generator_fingerprint(call)) as together:
+        if together:
+            return rule(call)
+    return run_on_stand_ins(call) if like else gather_and_run(call, alone=True)
+
+
+def _is_a_read(call: Call, operands: list[ShardedTensor], like: bool) -> bool:
+    engine = operands[0]._shard.home.meetings.engine
+    if _torch.in_backward() or (engine is not None and engine.in_pass):
+        return True
+    if like:
+        return str(call.kwargs.get("device")) == "meta"
+    recorded = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call.tensors())
+    return recorded or all(tensor._shard.slot is not None for tensor in operands)
+
+
+def _write(rule: Rule, call: Call, written: list[ShardedTensor]) -> Any:
+    for tensor in written:
+        if (slot := tensor._shard.slot) is not None:
+            slot.before_edit()
+    section = written[0]._shard.home.meetings.section
+    assert section is not None
+    result = rule(call)
+    if section.gathered is not None and any(t._shard is section.gathered[0] and t._view is None for t in written):
+        section.gathered = None
+    if isinstance(call.args[0], list):  # Torch counts these writes inside the kernel, which saw only the ranges.
+        torch.autograd.graph.increment_version(written)
+    return result
+
+
+def _row_by_row(rule: Rule, call: Call) -> Any:
+    """For lists that mix models whose ranks differ."""
+    rows = [elementwise.rows_of(call, [index]) for index in range(len(call.args[0]))]
+    results = [_agree_and_run(rule, row) if row.sharded() else row.run(lambda tensor: tensor) for row in rows]
+    return None if call.operator.written else [result[0] for result in results]
+
+
+def _generator_fingerprint(call: Call) -> str:
+    """Ranks that are seeded differently draw different values, so they are not making the same operation."""
+    if not call.operator.random:
+        return ""
+    generator = call.argument("generator")
+    return fingerprint([random_state(call.sharded()[0].device) if generator is None else generator.get_state()])
+
+
+def _refuse(way_out: str, call: Call) -> NoReturn:
+    raise UnsupportedError(f"{call.operator.name} cannot run on {call.sharded()[0]._shard.label}. {way_out}")

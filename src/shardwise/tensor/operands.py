@@ -1,0 +1,107 @@
+"""One call of an operator, and ways to look at its arguments."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import xxhash
+
+from shardwise import _torch
+from shardwise.comm.device import as_bytes
+from shardwise.tensor.sharded import ShardedTensor, rebuild
+
+
+class Operator:
+    """What the schema says about an operator, worked out once."""
+
+    def __init__(self, func: _torch.Operator) -> None:
+        arguments = _torch.schema(func).arguments
+        self.func = func
+        self.name: str = func.overloadpacket.__name__
+        self.parameters: list[str] = [argument.name for argument in arguments]
+        self.defaults = {argument.name: argument.default_value for argument in arguments}
+        self.written = [
+            i for i, argument in enumerate(arguments) if argument.alias_info and argument.alias_info.is_write
+        ]
+        self.random = torch.Tag.nondeterministic_seeded in func.tags
+
+
+class Call(NamedTuple):
+    operator: Operator
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def argument(self, name: str) -> Any:
+        """By name, with its default. None if the operator has no such parameter."""
+        if name in self.operator.parameters[: len(self.args)]:
+            return self.args[self.operator.parameters.index(name)]
+        return self.kwargs.get(name, self.operator.defaults.get(name))
+
+    def tensors(self) -> list[torch.Tensor]:
+        return list(_tensors_in((*self.args, *self.kwargs.values())))
+
+    def sharded(self) -> list[ShardedTensor]:
+        return [tensor for tensor in self.tensors() if isinstance(tensor, ShardedTensor)]
+
+    def written(self) -> list[torch.Tensor]:
+        args, names = self.args, self.operator.parameters
+        return list(_tensors_in(args[i] if i < len(args) else self.kwargs.get(names[i]) for i in self.operator.written))
+
+    def run(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+        """Call the operator, with each tensor converted."""
+        args = [map_tensors(convert, value) for value in self.args]
+        return self.operator.func(*args, **{name: map_tensors(convert, value) for name, value in self.kwargs.items()})
+
+    def fingerprint(self) -> str:
+        """Equal on two ranks only if the call does the same on both."""
+        return fingerprint([str(self.operator.func), *self.args, *self.kwargs.values()])
+
+
+def _tensors_in(values: Any) -> Iterator[torch.Tensor]:
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from (item for item in value if isinstance(item, torch.Tensor))
+
+
+def map_tensors(convert: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return convert(value)
+    if type(value) in (list, tuple):
+        return type(value)(map_tensors(convert, item) for item in value)
+    return value
+
+
+def lines_up(tensor: torch.Tensor, target: ShardedTensor) -> bool:
+    """Whether this rank holds the same elements of both."""
+    return (
+        isinstance(tensor, ShardedTensor)
+        and tensor._view is None
+        and tensor._shard.placement == target._shard.placement
+        and tensor._shard.home.grid is target._shard.home.grid
+        and tensor.shape == target.shape
+    )
+
+
+def plain(tensor: torch.Tensor, cause: str | None) -> torch.Tensor:
+    """The whole value, to read."""
+    return rebuild(tensor, tensor._shard.read(cause))[1] if isinstance(tensor, ShardedTensor) else tensor
+
+
+def fingerprint(values: list[Any]) -> str:
+    digest = xxhash.xxh3_64()
+    for value in values:
+        if isinstance(value, ShardedTensor):
+            digest.update(f"{value._shard.name} {value.shape} {value.stride()} {value.storage_offset()}".encode())
+        elif isinstance(value, torch.Tensor):
+            # Reading a scalar off an accelerator would stall every step that clips its gradients.
+            if value.layout == torch.strided and not value.is_meta and (value.is_cpu or value.ndim > 0):
+                digest.update(as_bytes(value.detach().cpu().resolve_conj().resolve_neg().contiguous()).numpy())
+        elif isinstance(value, list | tuple):
+            digest.update(fingerprint(list(value)).encode())
+        elif isinstance(value, torch.device):
+            digest.update(value.type.encode())
+        elif not isinstance(value, torch.Generator):
+            digest.update(repr(value).encode())
+    return digest.hexdigest()

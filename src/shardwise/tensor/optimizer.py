@@ -1,0 +1,141 @@
+"""Makes `step()` of any optimizer one write, through torch's global step hooks, and shards its state."""
+
+import functools
+import sys
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.weak import WeakIdKeyDictionary
+
+from shardwise import _torch
+from shardwise.comm.activity import frames
+from shardwise.comm.grid import Grid
+from shardwise.comm.meeting import Meetings, Section
+from shardwise.tensor.assign import own_copy
+from shardwise.tensor.operands import fingerprint, lines_up
+from shardwise.tensor.parameter import ShardedParameter
+from shardwise.tensor.shard import Home, Shard
+from shardwise.tensor.sharded import ShardedTensor
+
+# Plain parameters that are meant to differ between ranks.
+ignored = WeakIdKeyDictionary()
+
+# These have a scalar parameter's shape without being one value for each element.
+_COUNTERS = {"step", "mu_product", "eta", "mu"}
+
+
+class _Step:
+    """One call of `step()`. It opens a section in each team whose parameters the optimizer has."""
+
+    def __init__(self, optimizer: Optimizer, parameters: list[ShardedParameter], frame: FrameType) -> None:
+        self.frame = frame
+        self._optimizer, self._parameters = optimizer, parameters
+        self._homes: list[Home] = list(dict.fromkeys(parameter._shard.home for parameter in parameters))
+        grids: dict[Meetings, Grid] = {home.meetings: home.grid for home in self._homes}
+        # Inside another optimizer's step, the section is already open.
+        self._grids = {meetings: grid for meetings, grid in grids.items() if meetings.section is None}
+
+    def begin(self) -> None:
+        optimizer = self._optimizer
+        rates = ", ".join(f"{group['lr']:g}" for group in optimizer.param_groups if type(group.get("lr")) is float)
+        doing = f"running {type(optimizer).__name__}.step()"
+        stray = [p.grad for p in _parameters(optimizer) if not isinstance(p, ShardedParameter) and p not in ignored]
+        note = f" with lr={rates}" if rates else ""
+        if any(gradient is not None for gradient in stray):
+            note += " on some parameters outside the sharded model, whose gradients are not averaged"
+        details = fingerprint([str([p._shard.name for p in self._parameters]), _settings(optimizer), stray])
+        for meetings in self._grids:
+            meetings.begin_write(Section(doing, single_operation=False, owner=self.frame), details, note)
+        for home in self._homes:
+            home.optimizer_state = {key: entry for key, entry in home.optimizer_state.items() if entry[0]() is not None}
+        for parameter in self._parameters:
+            if state := optimizer.state.get(parameter):
+                _shard_state(parameter, state)
+
+    def end(self) -> None:
+        shards: defaultdict[Home, list[Shard]] = defaultdict(list)
+        for parameter in self._parameters:
+            if isinstance(state := self._optimizer.state.get(parameter), dict):
+                shards[parameter._shard.home] += [v._shard for v in state.values() if isinstance(v, ShardedTensor)]
+        for home, kept in shards.items():
+            home.optimizer_state[id(self._optimizer)] = weakref.ref(self._optimizer), kept
+        for meetings in self._grids:
+            meetings.end_write()
+
+    def around(self, closure: Callable[[], Any]) -> Any:
+        """A closure runs forward and backward, where ranks may differ, so the write pauses for it."""
+        self.end()
+        loss = closure()
+        self.begin()
+        for meetings, grid in self._grids.items():
+            loss = _average(loss, meetings, grid)
+        return loss
+
+
+_steps: list[_Step] = []
+
+
+def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _settings(optimizer: Optimizer) -> list[Any]:
+    """Ranks whose learning rates differ would each move their own range differently."""
+    kinds = (bool, int, float, str, tuple, torch.Tensor)
+    return [value for group in optimizer.param_groups for value in group.values() if isinstance(value, kinds)]
+
+
+def _shard_state(parameter: ShardedParameter, state: Any) -> None:
+    """State that was made before `shard`, or loaded, is whole. It would work, but save no memory."""
+    placement = parameter._shard.placement
+    for key, value in state.items() if isinstance(state, dict) else ():
+        if type(value) is ShardedTensor and value._shard.placement is placement:
+            continue
+        fits = isinstance(value, torch.Tensor) and key not in _COUNTERS and value.shape == parameter.shape
+        if fits and not lines_up(value, parameter):
+            state[key] = parameter._like(own_copy(value, parameter).to(parameter.device))
+
+
+def _average(loss: Any, meetings: Meetings, grid: Grid) -> Any:
+    """A line search must see the loss whose gradient it sees: the mean over ranks."""
+    scalar = isinstance(loss, float) or (isinstance(loss, torch.Tensor) and loss.numel() == 1)
+    if grid.team.size == 1 or not all(meetings.share("averaging the closure's loss", scalar)):
+        return loss
+    total = torch.as_tensor(loss, dtype=torch.float64).detach().to(grid.device, copy=True).view(1)
+    grid.run(lambda: grid.across_shards.all_reduce(total), "averaging the closure's loss")
+    grid.run(lambda: grid.across_replicas.all_reduce(total), "averaging the closure's loss")
+    mean = total / grid.team.size
+    return mean.item() if isinstance(loss, float) else mean.to(loss).view_as(loss)
+
+
+def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    parameters = [parameter for parameter in _parameters(optimizer) if isinstance(parameter, ShardedParameter)]
+    if not parameters:
+        return None
+    running = list(frames(sys._getframe()))
+    _steps[:] = [step for step in _steps if step.frame in running]  # The others raised.
+    step = _Step(optimizer, parameters, _torch.optimizer_step_frame(running))
+    step.begin()
+    _steps.append(step)
+    if len(args) > 1 and callable(args[1]):
+        return (args[0], functools.partial(step.around, args[1]), *args[2:]), kwargs
+    if callable(closure := kwargs.get("closure")):
+        return args, {**kwargs, "closure": functools.partial(step.around, closure)}
+    return None
+
+
+def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if _steps and _steps[-1].frame is _torch.optimizer_step_frame(frames(sys._getframe())):
+        _steps.pop().end()
+
+
+@functools.cache
+def install_hooks() -> None:
+    register_optimizer_step_pre_hook(_torch.never_compiled(_before_step))
+    register_optimizer_step_post_hook(_torch.never_compiled(_after_step))

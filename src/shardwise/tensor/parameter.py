@@ -1,0 +1,81 @@
+"""Parameters that become sharded in place, so that whoever holds them need not know."""
+
+import functools
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from shardwise import _torch
+from shardwise.comm.holds import Claim
+from shardwise.errors import UnsupportedError
+from shardwise.tensor import ledger
+from shardwise.tensor.shard import Shard, Slot
+from shardwise.tensor.sharded import ShardedTensor, whole_copy, wrap
+
+_OWN_ATTRIBUTES = ("_shard", "_claim", "_view", "_slot", "_gradient", "_cleared_at", "_had_graph")
+
+
+class ShardedParameter(ShardedTensor, nn.Parameter):
+    _slot: Slot
+    _gradient: ShardedTensor | None
+    _cleared_at: int  # the number of deliveries that had been made
+    _had_graph: bool
+
+    grad = _grad = property(ledger.read_gradient, ledger.write_gradient)  # type: ignore[assignment]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return plain_twin(self).__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ShardedParameter":
+        shard, claim = self._slot.duplicate(memo)
+        copy = wrap(type(self), shard, claim, self.shape, self.stride()).requires_grad_(self.requires_grad)
+        return _adopt(copy, shard, claim)
+
+
+def user_attributes(parameter: ShardedParameter) -> dict[str, Any]:
+    attributes = vars(parameter)
+    if len(attributes) == len(_OWN_ATTRIBUTES):
+        return {}
+    return {name: value for name, value in attributes.items() if name not in _OWN_ATTRIBUTES}
+
+
+def plain_twin(parameter: ShardedParameter) -> nn.Parameter:
+    twin = nn.Parameter(whole_copy(parameter), parameter.requires_grad)
+    vars(twin).update(user_attributes(parameter))
+    return twin
+
+
+def shard_in_place(parameter: nn.Parameter, shard: Shard, claim: Claim) -> ShardedParameter:
+    """Keep the object, with its attributes and hooks, and drop its memory."""
+    stride = torch.empty_like(parameter, device="meta").stride()
+    old = wrap(_sharded_class(type(parameter)), shard, claim, parameter.shape, stride)
+    old.requires_grad_(parameter.requires_grad)
+    vars(old).clear()
+    _torch.swap_contents(parameter, old)
+    if old.requires_grad and _torch.is_in_a_graph(old):
+        old.register_hook(functools.partial(_refuse_old_graph, shard.label))
+    assert isinstance(parameter, ShardedParameter)
+    return _adopt(parameter, shard, claim)
+
+
+def _adopt(parameter: Any, shard: Shard, claim: Claim) -> ShardedParameter:
+    assert shard.slot is not None
+    state = shard, claim, None, shard.slot, None, shard.home.meetings.deliveries, False
+    vars(parameter).update(zip(_OWN_ATTRIBUTES, state, strict=True))
+    shard.slot.belongs_to(parameter)
+    if parameter.is_floating_point() or parameter.is_complex():
+        _torch.prepend_post_accumulate_hook(parameter, ledger.take_gradient)
+    return parameter  # type: ignore[no-any-return]
+
+
+@functools.cache
+def _sharded_class(cls: type[nn.Parameter]) -> type[ShardedParameter]:
+    """A subclass of Parameter keeps its methods."""
+    sharded = ShardedParameter if cls is nn.Parameter else type(f"Sharded{cls.__name__}", (ShardedParameter, cls), {})
+    _torch.allow_in_foreach(sharded)
+    return sharded
+
+
+def _refuse_old_graph(label: str, gradient: torch.Tensor) -> NoReturn:
+    raise UnsupportedError(f"backward reached {label} as it was before shard(). Run the forward pass again")

@@ -1,0 +1,54 @@
+"""Direct access to each rank's range, for checkpoints and other code that works on the shards themselves."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
+
+import torch
+
+from shardwise.comm.team import Team
+from shardwise.errors import UsageError
+from shardwise.tensor.sharded import ShardedTensor
+
+
+class Piece(NamedTuple):
+    """Elements `start` to `stop` of a tensor, in row-major order."""
+
+    start: int
+    stop: int
+    data: torch.Tensor  # 1-D, and an alias
+    primary: bool  # false on replicas, which repeat another rank's piece
+    identity: int  # equal for tied weights and aliases, within this process
+
+
+def piece_of(tensor: object) -> Piece | None:
+    """None for a plain tensor, and for a view that reorders or drops elements."""
+    if not isinstance(tensor, ShardedTensor) or tensor._view is not None:
+        return None
+    shard = tensor._shard
+    return Piece(*shard.span, shard.local, shard.home.grid.replica == 0, id(shard))
+
+
+def team_of(tensor: ShardedTensor) -> Team:
+    return tensor._shard.home.team
+
+
+def sharded_like(parameter: ShardedTensor, data: torch.Tensor) -> ShardedTensor:
+    """A new tensor laid out as `parameter`, from this rank's piece. Every rank calls it, inside `together`."""
+    if data.shape != parameter._shard.local.shape:
+        raise UsageError(f"this rank holds {parameter._shard.local.numel()} elements, but got {tuple(data.shape)}")
+    return parameter._like(data)
+
+
+@contextmanager
+def together(label: str, tensors: Iterable[object], *, edits: bool = True) -> Iterator[None]:
+    """A write that every rank makes. Inside it, the pieces of `tensors` may be read, and edited if `edits`."""
+    sharded = [tensor for tensor in tensors if isinstance(tensor, ShardedTensor)]
+    with ExitStack() as sections:
+        for team in dict.fromkeys(map(team_of, sharded)):
+            sections.enter_context(team.meetings.write(label))
+        if edits:
+            for tensor in sharded:
+                tensor._shard.before_edit()
+            torch.autograd.graph.increment_version(sharded)
+        yield

@@ -1,0 +1,137 @@
+"""One rank's range of a tensor, and the ways to get the rest of it."""
+
+from collections import Counter
+from typing import TYPE_CHECKING, Any, Literal, Protocol
+
+import torch
+
+from shardwise.comm.grid import Grid
+from shardwise.layout import Placement
+
+if TYPE_CHECKING:
+    from shardwise.comm.holds import Claim
+
+
+class Home:
+    """What the tensors of one sharded model have in common."""
+
+    def __init__(self, grid: Grid) -> None:
+        self.grid = grid
+        self.team = grid.team
+        self.meetings = grid.team.meetings
+        self.slow_paths: Counter[tuple[str, str]] = Counter()
+        self.last_look = (-1, -1)  # see ledger.py
+        # Kept past its optimizer's death, for a rank that is still saving it. By the optimizer's id.
+        self.optimizer_state: dict[int, tuple[Any, list[Shard]]] = {}
+
+    def took_slow_path(self, kind: Literal["gather", "mailbox"], cause: str) -> None:
+        self.slow_paths[kind, cause] += 1
+
+
+class Slot(Protocol):
+    """A weight's place in the engine."""
+
+    order: int
+    local: torch.Tensor
+
+    def read(self) -> torch.Tensor:
+        """The whole weight, flat. It may be a view of a buffer that others read too."""
+
+    def computes_in(self) -> torch.dtype: ...
+
+    def before_edit(self) -> None: ...
+
+    def contribute(self, gradient: torch.Tensor) -> None:
+        """Add this rank's whole gradient to what will be averaged."""
+
+    def change_dtype(self, dtype: torch.dtype) -> None: ...
+
+    def duplicate(self, memo: dict[int, Any]) -> "tuple[Shard, Claim]": ...
+
+    def belongs_to(self, parameter: Any) -> None: ...
+
+
+class Shard:
+    """Made by every rank in the same order, so that its `name` means the same tensor everywhere."""
+
+    __slots__ = ("__weakref__", "home", "is_gradient", "label", "local", "name", "placement", "slot")
+
+    def __init__(
+        self,
+        home: Home,
+        placement: Placement,
+        local: torch.Tensor,
+        label: str,
+        slot: Slot | None = None,
+        is_gradient: bool = False,
+    ) -> None:
+        self.home, self.placement, self.local, self.label = home, placement, local, label
+        self.slot, self.is_gradient = slot, is_gradient
+        self.name = home.team.mailbox.register(self)
+
+    @property
+    def span(self) -> tuple[int, int]:
+        return self.placement.span(self.home.grid.index)
+
+    def like(self, local: torch.Tensor) -> "Shard":
+        """A new shard with the same range."""
+        label = self.label if self.label.startswith("a tensor") else f"a tensor made from {self.label}"
+        return Shard(self.home, self.placement, local, label)
+
+    def own_part(self, whole: torch.Tensor) -> torch.Tensor:
+        start, stop = self.span
+        return whole.reshape(-1)[start:stop]
+
+    def before_edit(self) -> None:
+        if self.slot is not None:
+            self.slot.before_edit()
+
+    def read(self, cause: str | None = None, *, alone: bool = False) -> torch.Tensor:
+        """The whole tensor, flat, not to be written. `cause` names an operation that had no better way."""
+        meetings = self.home.meetings
+        doing = f"gathering {self.label}"
+        if (section := meetings.section) is not None:
+            # An optimizer that works on whole matrices uses each one several times in a row.
+            if section.gathered is None or section.gathered[0] is not self:
+                meetings.confirm(doing, str(self.name))
+                section.gathered = self, self._gather(doing, cause and f"{cause}, while {section.doing}")
+            return section.gathered[1]  # type: ignore[no-any-return]
+        if self.slot is not None:
+            return self.slot.read()
+        if not alone:
+            with meetings.attempt(doing, str(self.name)) as together:
+                if together:
+                    return self._gather(doing, cause)
+        if self.is_gradient and self.home.team.watch.fresh_gradients:
+            meetings.look()
+        return self._fetch(doing)
+
+    def answer(self, attachment: torch.Tensor | None) -> torch.Tensor:
+        return self.home.grid.lane.to_host(self.local)
+
+    def _gather(self, doing: str, cause: str | None) -> torch.Tensor:
+        grid = self.home.grid
+        if grid.shards == 1:
+            return self.local
+        if cause is not None:
+            self.home.took_slow_path("gather", cause)
+        whole = self.local.new_empty(self.placement.numel, device=grid.device)
+        self.own_part(whole).copy_(self.local)
+        spans = [self.placement.span(rank) for rank in range(grid.shards)]
+        grid.run(lambda: grid.across_shards.gather_spans(whole, spans), doing)
+        return whole.to(self.local.device)
+
+    def _fetch(self, doing: str) -> torch.Tensor:
+        grid = self.home.grid
+        if grid.shards == 1:
+            return self.local
+        self.home.took_slow_path("mailbox", "one rank read a gradient or optimizer state alone")
+        return fetch(grid, self.name, self.local, doing)
+
+
+def fetch(grid: Grid, name: int, local: torch.Tensor, doing: str) -> torch.Tensor:
+    """Join `local` with what the other shards of this copy hold under `name`, through the mailbox."""
+    me = grid.team.rank
+    answers = grid.team.mailbox.ask(name, {peer: None for peer in grid.row if peer != me}, doing)
+    parts = {peer: data.view(local.dtype).to(local.device) for peer, data in answers.items()} | {me: local}
+    return torch.cat([parts[peer] for peer in sorted(parts)])

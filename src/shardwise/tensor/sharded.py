@@ -1,0 +1,164 @@
+"""The tensor subclass that stands for a whole tensor and holds one rank's range of it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn, TypeVar
+
+import torch
+
+from shardwise import _torch
+from shardwise.comm.holds import Claim
+from shardwise.errors import UnsupportedError
+from shardwise.tensor.shard import Shard
+
+_Sharded = TypeVar("_Sharded", bound="ShardedTensor")
+
+
+class View(NamedTuple):
+    """A view that reorders or drops elements. It is replayed on the whole tensor whenever it is used."""
+
+    shape: torch.Size  # of the tensor that `replay` starts from
+    stride: tuple[int, ...]
+    replay: Callable[[torch.Tensor], torch.Tensor]
+    absolute: bool = False  # it counts from the start of the storage
+
+
+class ShardedTensor(torch.Tensor):
+    """A parameter, gradient or optimizer state whose elements are spread over the ranks.
+
+    It has the whole tensor's shape, and every operation gives the whole tensor's result. Any rank may read it alone.
+    Every rank must make the same writes.
+    """
+
+    _shard: Shard
+    _claim: Claim
+    _view: View | None
+
+    __torch_function__ = _torch.NO_TORCH_FUNCTION
+
+    def full(self) -> torch.Tensor:
+        """A plain copy of the whole tensor. Gradients flow back through it, as through `clone`."""
+        return _Whole.apply(self)  # type: ignore[no-any-return]
+
+    def local(self) -> torch.Tensor:
+        """This rank's elements, to read: 1-D, maybe empty, in no specified layout."""
+        if self._view is not None:
+            raise UnsupportedError("a transposed or sliced view has no local elements: call .local() on its base")
+        return self._shard.local.detach()
+
+    @classmethod
+    @_torch.never_compiled
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        run = _runners.get(func) or _runner_for(func)
+        return run(args, kwargs or {})
+
+    @property
+    def data(self) -> torch.Tensor:
+        return _torch.native_data.__get__(self)  # type: ignore[no-any-return]
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        from shardwise.tensor.assign import assign_data
+
+        assign_data(self, value)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        start, stop = self._shard.span
+        holds = "a view" if self._view is not None else f"this rank holds elements {start} to {stop}"
+        return f"ShardedTensor(shape={tuple(self.shape)}, dtype={self.dtype}, {holds}; .full() has the values)"
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item() if self.ndim == 0 else repr(self), spec)
+
+    def tolist(self) -> Any:
+        return self.detach().full().tolist()  # type: ignore[attr-defined]
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = self.full().numpy(force=force)
+        array.flags.writeable = False  # It is a copy, so a write would be lost.
+        return array
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Pickles as a plain tensor, so the file needs only torch."""
+        return whole_copy(self).requires_grad_(self.requires_grad).__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        if self._view is not None:
+            return whole_copy(self)
+        shard = self._shard
+        with shard.home.meetings.attempt(f"copying {shard.label}", str(shard.name)) as together:
+            copy = self._like(shard.local.clone()) if together else whole_copy(self, alone=True)
+        return copy.requires_grad_(self.requires_grad)
+
+    def _refuse_raw_memory(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise UnsupportedError(
+            f"{self._shard.label} is sharded, so it has no memory to point at. To write safetensors or in place of "
+            "save_pretrained, call shardwise.export(model, path). For a plain tensor, call .full()"
+        )
+
+    data_ptr = untyped_storage = storage = share_memory_ = __dlpack__ = _refuse_raw_memory  # type: ignore[assignment]
+
+    def _like(self, local: torch.Tensor, stride: Sequence[int] | None = None) -> "ShardedTensor":
+        """A new tensor with this one's shape and ranges."""
+        return wrap(ShardedTensor, self._shard.like(local), self._claim, self.shape, stride or self.stride())
+
+
+def wrap(
+    cls: type[_Sharded],
+    shard: Shard,
+    claim: Claim,
+    shape: Sequence[int],
+    stride: Sequence[int] | None,
+    view: View | None = None,
+    offset: int = 0,
+    dtype: torch.dtype | None = None,
+) -> _Sharded:
+    if torch.is_inference_mode_enabled():  # Autograd cannot make an inference tensor a view of a normal one.
+        with torch.inference_mode(False):
+            return wrap(cls, shard, claim, shape, stride, view, offset, dtype)
+    local = shard.local
+    tensor = _torch.make_wrapper(cls, shape, stride, offset, dtype or local.dtype, local.device)
+    tensor._shard, tensor._claim, tensor._view = shard, claim, view
+    return tensor
+
+
+def unflatten(flat: torch.Tensor, shape: Sequence[int], stride: Sequence[int]) -> torch.Tensor:
+    """Elements in row-major order as a tensor with the given memory format. It is a view if that is row-major too."""
+    tensor = flat.view(shape)
+    if all(size == 1 or a == b for size, a, b in zip(shape, stride, tensor.stride(), strict=True)):
+        return tensor
+    return torch.empty_strided(shape, stride, dtype=flat.dtype, device=flat.device).copy_(tensor)
+
+
+def rebuild(tensor: ShardedTensor, flat: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """From the whole of `tensor`'s shard: the plain tensor that it is a view of, and its own plain value."""
+    if (view := tensor._view) is None:
+        base = unflatten(flat, tensor.shape, tensor.stride())
+        return base, base
+    base = unflatten(flat.clone() if view.absolute else flat, view.shape, view.stride)
+    return base, view.replay(base)
+
+
+def whole_copy(tensor: ShardedTensor, *, alone: bool = False) -> torch.Tensor:
+    return rebuild(tensor, tensor._shard.read(alone=alone))[1].clone()
+
+
+class _Whole(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: ShardedTensor) -> torch.Tensor:
+        return whole_copy(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> torch.Tensor:
+        return gradients[0]
+
+
+_runners: dict[Any, Callable[[Any, Any], Any]] = {}
+
+
+def _runner_for(func: Any) -> Callable[[Any, Any], Any]:
+    from shardwise.tensor.dispatch import runner_for  # The rules make ShardedTensors, so they import this module.
+
+    return _runners.setdefault(func, runner_for(func))
+
+
+_torch.allow_in_foreach(ShardedTensor)
