@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from shardwise.errors import ShardwiseError
 
 if TYPE_CHECKING:
+    from shardwise.adascale import AdaScale
     from shardwise.api import shard
     from shardwise.checkpoint.export import export
     from shardwise.checkpoint.full import full_state_dict
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from shardwise.tensor.sharded import ShardedTensor
 
 __all__ = [
+    "AdaScale",
     "Checkpoints",
     "Loader",
     "Precision",
@@ -38,6 +40,7 @@ __all__ = [
 ]
 
 _MODULES = {
+    "AdaScale": "adascale",
     "Checkpoints": "checkpoint.series",
     "Loader": "loader",
     "Precision": "planning.precision",
