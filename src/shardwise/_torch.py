@@ -68,6 +68,11 @@ def version(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+def keeping_versions(tensors: Iterable[torch.Tensor]) -> Any:
+    """A context whose in-place edits of `tensors` go unnoticed by the graphs that saved them."""
+    return torch.autograd._unsafe_preserve_version_counter(tuple(tensors))
+
+
 # Tensor subclasses
 
 NO_TORCH_FUNCTION = _C._disabled_torch_function_impl
@@ -242,3 +247,10 @@ def fsdp1_blank_like(tensor: Any, dtype: torch.dtype) -> torch.Tensor:
 def before_threads_are_joined(callback: Callable[[], None]) -> None:
     """At exit, before thread pools stop taking work, which is earlier than `atexit`."""
     cast(Any, threading)._register_atexit(callback)
+
+
+# Deferred initialisation and planning
+
+DispatchMode = torch.utils._python_dispatch.TorchDispatchMode
+no_dispatch_modes: Callable[[], Any] = torch.utils._python_dispatch._disable_current_modes
+PARAMETER_MARK = "_is_param"  # makes a tensor subclass count as a Parameter

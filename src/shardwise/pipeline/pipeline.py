@@ -1,0 +1,248 @@
+"""The pipeline that users hold. Each call opens and closes with a meeting of all ranks, and runs a schedule between."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.optim import Optimizer
+
+from shardwise.api import shard
+from shardwise.comm.device import choose_device
+from shardwise.comm.mesh import start_process_group
+from shardwise.comm.team import Team
+from shardwise.errors import RankError, UsageError
+from shardwise.pipeline.ampnet import AsyncSchedule
+from shardwise.pipeline.arguments import check_arguments, check_count
+from shardwise.pipeline.batch import chunk_sizes, count_rows, cut, join
+from shardwise.pipeline.losses import Losses
+from shardwise.pipeline.parcel import Parcel
+from shardwise.pipeline.place import Place, agree, data_mesh_of
+from shardwise.pipeline.schedules import FlushingSchedule, stream
+from shardwise.pipeline.split import children_of, decide_balance, layers_of, take_stage
+from shardwise.pipeline.stage import LossFunction, Slip, Stage, micro_batch
+
+_CHUNKS_PER_STAGE = 4
+
+
+class Pipeline(nn.Module):
+    """Cuts `sequential` into one stage for each rank, and keeps this rank's layers, under their own names.
+
+    Every rank builds the same model, and makes every call. Rank 0's weights are the starting point.
+
+    Args:
+        loss_fn: Takes a micro-batch's outputs and targets, and returns the mean loss over its rows.
+        chunks: Micro-batches in a batch. By default four for each stage.
+        schedule: `"1f1b"` and `"gpipe"` give one process's gradients. `"async"` is experimental: see `fit`.
+        balance: Layers in each stage, or `"time"` or `"size"` for the best split by that measure. By default time if
+            there is a `sample`, else size.
+        sample: The inputs of one micro-batch, for measuring the layers.
+        recompute: For which micro-batches activations are recomputed in backward.
+        mesh: Stages lie along its axis `"pp"`. Each is sharded over the other axes.
+        sharding: Further arguments of `shardwise.shard`, for such a mesh.
+        device: As for `shardwise.shard`.
+        timeout: Seconds to wait for another rank before naming it as stuck.
+    """
+
+    def __init__(
+        self,
+        sequential: nn.Sequential,
+        *,
+        loss_fn: LossFunction,
+        chunks: int | None = None,
+        schedule: Literal["gpipe", "1f1b", "async"] = "1f1b",
+        balance: Sequence[int] | Literal["time", "size"] | None = None,
+        sample: Any = None,
+        recompute: Literal["never", "always", "except_last"] = "never",
+        mesh: DeviceMesh | None = None,
+        sharding: Mapping[str, Any] | None = None,
+        device: torch.device | str | int | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        super().__init__()
+        weights = sequential.parameters() if isinstance(sequential, nn.Module) else ()
+        device = choose_device(device, next((weight.device for weight in weights), torch.device("cpu")))
+        start_process_group(device)
+        with Team.join(timeout=timeout) as team:
+            options = {"chunks": chunks, "schedule": schedule, "balance": balance, "recompute": recompute}
+            chains = check_arguments(team, sequential, loss_fn, mesh, sharding, options)
+            self._place = place = Place(team, chains, device, timeout)
+        layers = layers_of(sequential)
+        self._balance = decide_balance(layers, balance, sample, place)
+        with place.transferring():
+            own = take_stage(layers, self._balance, place)
+
+        def settle() -> None:
+            if mesh is not None and mesh.ndim > 1:
+                shard(own, mesh=data_mesh_of(mesh), device=device, timeout=timeout, **(sharding or {}))
+            else:
+                own.to(device)
+
+        agree(team, "setting up the pipeline's stages", settle)
+        for name, layer in children_of(own).items():
+            self.add_module(name, layer)
+        self.training = sequential.training
+        self._settings = _Settings(own, loss_fn, chunks or _CHUNKS_PER_STAGE * place.stages, schedule, recompute)
+        self._flushing = FlushingSchedule(schedule, place)
+        self._shardwise_ranks = team.ranks  # Tells checkpoints that the model is the union of these ranks' keys.
+
+    @property
+    def stage(self) -> int:
+        """Which stage this rank holds, from 0."""
+        return self._place.stage
+
+    @property
+    def balance(self) -> list[int]:
+        """How many layers each stage has."""
+        return list(self._balance)
+
+    def forward_backward(self, inputs: Any, targets: Any) -> Tensor:
+        """Add the gradients of the batch's mean loss to `.grad`, and return that loss on every rank.
+
+        The first stage's `inputs` and `targets` are used, and the last stage's `targets` if the first gives None.
+        With a mesh, the batch is made of every replica's rows.
+        """
+        if self._settings.schedule == "async":
+            raise UsageError('With schedule="async" the stages step on their own. Call fit(batches, optimizer).')
+        with torch.enable_grad():
+            stage = self._new_stage(self._settings.loss_fn)
+            source, count = self._open("forward_backward", stage, inputs, targets)
+            return self._run("forward_backward", stage, lambda: self._flushing.run(stage, source, count))[0]
+
+    def evaluate(self, inputs: Any, targets: Any) -> Tensor:
+        """The batch's mean loss, on every rank, in eval mode and without gradients."""
+        with self._evaluating():
+            stage = self._new_stage(self._settings.loss_fn)
+            source, _ = self._open("evaluate", stage, inputs, targets)
+            return self._run("evaluate", stage, lambda: stream(stage, self._place, source))[0]
+
+    def predict(self, inputs: Any) -> Any:
+        """The model's outputs on the last stage, and None on the others, in eval mode and without gradients."""
+        outputs = None
+
+        def run() -> None:
+            nonlocal outputs
+            stream(stage, self._place, source)
+            with stage.guard():
+                outputs = join(stage.outputs) if stage.outputs else None
+
+        with self._evaluating():
+            stage = self._new_stage(None)
+            source, _ = self._open("predict", stage, inputs, None)
+            self._run("predict", stage, run)
+        return outputs
+
+    def fit(self, batches: Iterable[Any], optimizer: Optimizer, *, step_every: int | None = None) -> list[float]:
+        """Train once through `batches` of `(inputs, targets)`. Return each batch's loss, on every rank.
+
+        With `schedule="async"` the pipeline does not empty between batches, and only the first stage reads them. Each
+        stage steps after every `step_every` of its backward passes, by default once a batch, so gradients are stale.
+        """
+        agree(self._place.team, "starting fit", lambda: self._check_step_every(step_every))
+        if self._settings.schedule == "async":
+            with torch.enable_grad():
+                stage = self._new_stage(self._settings.loss_fn)
+                schedule = AsyncSchedule(stage, self._place, optimizer, step_every)
+                losses = self._run("fit", stage, lambda: schedule.run(self._micro_batches_of(batches)))
+            return [loss.item() for loss in losses]
+        losses = []
+        for inputs, targets in batches:
+            optimizer.zero_grad()
+            losses.append(self.forward_backward(inputs, targets))
+            optimizer.step()
+        self._place.team.share("finishing fit, with no batches left", None)
+        return [loss.item() for loss in losses]
+
+    def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
+        """Clip by the norm of all stages' gradients, and return that norm. torch's function would see one stage."""
+
+        def stage_norm() -> float:
+            gradients = [gradient for parameter in self.parameters() if (gradient := parameter.grad) is not None]
+            return float(nn.utils.get_total_norm(gradients, norm_type))
+
+        norms = agree(self._place.team, "clipping the pipeline's gradients", stage_norm)
+        total = torch.linalg.vector_norm(torch.tensor([norms[rank] for rank in self._place.chains[0]]), norm_type)
+        nn.utils.clip_grads_with_norm_(self.parameters(), max_norm, total)
+        return total  # type: ignore[no-any-return]
+
+    def forward(self, *_: Any, **__: Any) -> NoReturn:
+        raise UsageError("A pipeline is not called like a model. Use forward_backward, evaluate or predict.")
+
+    def _check_step_every(self, step_every: int | None) -> None:
+        if step_every is not None and self._settings.schedule != "async":
+            raise UsageError('step_every is for schedule="async". The other schedules step once a batch.')
+        check_count("step_every", step_every)
+
+    def _new_stage(self, loss_fn: LossFunction | None) -> Stage:
+        settings, place = self._settings, self._place
+        return Stage(settings.layers, place.device, last=place.last, loss_fn=loss_fn, recompute=settings.recompute)
+
+    def _open(self, doing: str, stage: Stage, inputs: Any, targets: Any) -> tuple[list[Parcel], int]:
+        """Agree on the batch's size. Return the micro-batches, if this is the first stage, and their number."""
+        place = self._place
+
+        def describe() -> tuple[int, bool] | None:
+            return (count_rows((inputs, targets)), targets is not None) if place.first else None
+
+        batches = agree(place.team, f"starting {doing}", describe)
+        rows, has_targets = batches[place.chain[0]]
+        total = sum(batches[chain[0]][0] for chain in place.chains)
+        if total == 0:
+            raise UsageError(f"{doing} was given a batch with no rows.")
+        sizes = chunk_sizes(rows, self._settings.chunks)
+        if place.last and not has_targets and targets is not None:
+            with stage.guard():
+                if count_rows(targets) != rows:
+                    raise UsageError(f"There are {rows} rows of inputs, but {count_rows(targets)} of targets.")
+                stage.own_targets.extend(cut(targets, sizes))
+        # Sharding divides gradients by the number of replicas.
+        return _micro_batches(inputs, targets, sizes, len(place.chains) / total) if place.first else [], len(sizes)
+
+    def _micro_batches_of(self, batches: Iterable[Any]) -> Iterator[Parcel]:
+        for inputs, targets in batches:
+            sizes = chunk_sizes(count_rows((inputs, targets)), self._settings.chunks)
+            yield from _micro_batches(inputs, targets, sizes, weight_per_row=1.0)
+
+    def _run(self, doing: str, stage: Stage, schedule: Callable[[], None]) -> list[Tensor]:
+        """Run `schedule`. Then return each batch's mean loss on every rank, or raise any stage's error on all."""
+        place = self._place
+        with place.transferring(), stage.statistics:
+            schedule()
+        place.among_replicas(f"finishing {doing}")  # Until all are done, they may need this rank's shards.
+        error = None if stage.error is None else f"{type(stage.error).__name__}: {stage.error}"
+        reports = place.team.share(f"finishing {doing}", [error, stage.losses.describe()])
+        failures = [
+            f"Pipeline stage {index} (rank {rank}) failed during {doing}. {reports[rank][0]}"
+            for chain in place.chains
+            for index, rank in enumerate(chain)
+            if reports[rank][0] is not None
+        ]
+        if failures:
+            raise RankError(failures[0]) from stage.error
+        return Losses.means([losses for _, losses in reports])
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        modes = {module: module.training for module in self.modules()}
+        try:
+            self.eval()
+            with torch.no_grad():
+                yield
+        finally:
+            for module, mode in modes.items():
+                module.training = mode
+
+
+class _Settings(NamedTuple):
+    layers: nn.Sequential  # Held here so that it is not a child module: its layers are.
+    loss_fn: LossFunction
+    chunks: int
+    schedule: str
+    recompute: str
+
+
+def _micro_batches(inputs: Any, targets: Any, sizes: list[int], weight_per_row: float) -> list[Parcel]:
+    slips = [Slip(rows, rows * weight_per_row, ends_batch=i == len(sizes) - 1) for i, rows in enumerate(sizes)]
+    return [micro_batch(x, y, slip) for (x, y), slip in zip(cut((inputs, targets), sizes), slips, strict=True)]

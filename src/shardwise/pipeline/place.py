@@ -1,0 +1,132 @@
+"""Where this rank stands in a pipeline, and how it reaches the others."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+from typing import Any, NamedTuple, cast
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from shardwise.comm import activity
+from shardwise.comm.team import Team
+from shardwise.comm.wire import sever
+from shardwise.errors import RankError, UsageError
+from shardwise.pipeline.link import Link
+
+STAGE_AXIS = "pp"
+# After a transfer fails, how long the ranks that are not the cause have to notice.
+_SECONDS_TO_NOTICE = 2.0
+
+Chains = tuple[tuple[int, ...], ...]  # For each data-parallel replica, the global rank of each stage.
+
+
+def chains_of(mesh: DeviceMesh | None) -> Chains:
+    world = dist.get_world_size()
+    if mesh is None:
+        return (tuple(range(world)),)
+    if not isinstance(mesh, DeviceMesh) or mesh.size() != world:
+        raise UsageError(f"mesh must be a DeviceMesh of all {world} ranks, not {mesh!r}.")
+    names = mesh.mesh_dim_names or ()
+    if mesh.ndim > 1 and STAGE_AXIS not in names:
+        raise UsageError(f'The mesh has axes {names or "without names"}. Name the one for the stages "{STAGE_AXIS}".')
+    axis = names.index(STAGE_AXIS) if mesh.ndim > 1 else 0
+    chains = mesh.mesh.movedim(axis, -1).reshape(-1, mesh.size(axis)).tolist()
+    if any(chain != sorted(chain) for chain in chains) or chains[0][0] != 0:
+        raise UsageError(f"The mesh must start with rank 0, and ranks must rise from stage to stage: found {chains}.")
+    return tuple(map(tuple, chains))
+
+
+def data_mesh_of(mesh: DeviceMesh) -> DeviceMesh:
+    return mesh[tuple(name for name in mesh.mesh_dim_names or () if name != STAGE_AXIS)]
+
+
+def agree(team: Team, doing: str, attempt: Callable[[], Any]) -> list[Any]:
+    """Every rank's JSON result of `attempt()`, by rank. If it raises on any rank, this raises on all."""
+    value, error = None, None
+    try:
+        value = attempt()
+    except Exception as caught:
+        error = caught
+    cause = None if error is None else [isinstance(error, UsageError), type(error).__name__, str(error)]
+    reports = team.share(doing, [value, cause])
+    causes = {rank: cause for rank, (_, cause) in enumerate(reports) if cause}
+    if not causes:
+        return [value for value, _ in reports]
+    usage, kind, message = first = next(iter(causes.values()))
+    ranks = [rank for rank, cause in causes.items() if cause == first]
+    where = f"{activity.name_ranks(ranks)}, while {doing}"
+    if usage:
+        raise UsageError(message if len(ranks) == team.size else f"{message} (On {where}.)") from error
+    raise RankError(f"{kind} on {where}: {message}") from error
+
+
+class Neighbour(NamedTuple):
+    activations: Link
+    gradients: Link
+
+
+class Place:
+    def __init__(self, team: Team, chains: Chains, device: torch.device, timeout: float | None) -> None:
+        self.team, self.chains, self.device = team, chains, device
+        self.chain = next(chain for chain in chains if team.rank in chain)
+        self.stage, self.stages = self.chain.index(team.rank), len(self.chain)
+        self.first, self.last = self.stage == 0, self.stage == self.stages - 1
+        self._held = ExitStack()  # The teams stay open until this is collected.
+        self._held.enter_context(Team.join())
+        self._replicas = self._held.enter_context(Team.join([chain[self.stage] for chain in chains], timeout))
+        key = ("pipeline", chains, device, timeout)
+        if key not in team.resources:
+            team.resources[key] = _Groups(chains, device, timeout)
+        self._groups = cast(_Groups, team.resources[key])
+        self.host = self._groups.host
+        self.before = None if self.first else self._connect(self.stage - 1)
+        self.after = None if self.last else self._connect(self.stage + 1)
+
+    def among_replicas(self, doing: str, value: Any = None) -> list[Any]:
+        """Share a value with the other ranks that hold this stage."""
+        return self._replicas.share(doing, value)
+
+    @contextmanager
+    def transferring(self) -> Iterator[None]:
+        """Around a schedule: see the last parcels off, and if a transfer fails, name the rank that is dead or stuck."""
+        try:
+            yield
+            for link in (*(self.before or ()), *(self.after or ())):
+                link.flush()
+        except RankError:
+            raise
+        except Exception as error:
+            doing = "giving up on a transfer between pipeline stages"
+            self._groups.close()
+            self.team.watch.timeout = _SECONDS_TO_NOTICE
+            self.team.share(doing, None)
+            self.team.watch.fail_after(error, doing)
+
+    def _connect(self, stage: int) -> Neighbour:
+        peer = self.chain[stage]
+        for wire in self._groups.wires:
+            # NCCL connects two ranks at their first transfer, and blocks until both have begun it.
+            (dist.send if stage > self.stage else dist.recv)(torch.zeros(1, device=self.device), peer, wire)
+        return Neighbour(*(Link(peer, self.host, wire, self.device) for wire in self._groups.wires))
+
+
+class _Groups:
+    """This rank's chain, for host memory and for each direction: NCCL would keep a group's transfers in one order."""
+
+    def __init__(self, chains: Chains, device: torch.device, timeout: float | None) -> None:
+        def group(backend: str) -> dist.ProcessGroup:
+            limit = None if timeout is None else timedelta(seconds=timeout)
+            mine: dist.ProcessGroup = dist.new_subgroups_by_enumeration(list(map(list, chains)), limit, backend)[0]
+            activity.own_groups.add(mine.group_name)
+            return mine
+
+        self.host = group("gloo")
+        self.wires = [group(dist.get_default_backend_for_device(device)) for _ in range(2)]
+        self._on_gloo = [self.host, *self.wires] if device.type == "cpu" else [self.host]
+
+    def close(self) -> None:
+        """The team calls this when any rank reports a fault, which ends the waits of the stages that are left."""
+        while self._on_gloo:
+            sever(self._on_gloo.pop())
