@@ -17,12 +17,10 @@ import numpy as np
 import torch
 import torch.distributed as dist
 import xxhash
-from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
+from shardwise.comm.mesh import Mesh, data_ranks
 from shardwise.errors import UsageError
-
-_DATA_AXES = ("replicate", "shard", "fsdp")
 
 
 class Loader:
@@ -59,7 +57,7 @@ class Loader:
         shuffle: bool = False,
         seed: int = 0,
         collate: Callable[[list[Any]], Any] | None = None,
-        mesh: DeviceMesh | str | None = None,
+        mesh: Mesh = None,
         device: torch.device | str | None = None,
         prefetch: int = 2,
         workers: int = 0,
@@ -209,27 +207,19 @@ def _length_of(dataset: Any) -> int | None:
     return None
 
 
-def _data_rank(mesh: DeviceMesh | str | None) -> tuple[int, int]:
+def _data_rank(mesh: Mesh) -> tuple[int, int]:
     """This rank's place among the ranks that see different data, and their number."""
-    if mesh is None or isinstance(mesh, str):
-        if dist.is_initialized():
-            return dist.get_rank(), dist.get_world_size()
-        # `shard` will start the process group later, from the same variables.
+    if not dist.is_initialized():  # `shard` will start the process group later, from the same variables.
         return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-    names = mesh.mesh_dim_names or ()
-    axes = [0] if mesh.ndim == 1 else [axis for axis, name in enumerate(names) if name in _DATA_AXES]
-    if not axes:
-        raise UsageError(f"the mesh needs an axis named one of {', '.join(_DATA_AXES)}; it has {names or 'no names'}")
-    rank, ranks = 0, 1
-    for axis in axes:
-        rank, ranks = rank * mesh.size(axis) + mesh.get_local_rank(axis), ranks * mesh.size(axis)
-    return rank, ranks
+    ranks = data_ranks(None if mesh == "hybrid" else mesh).ranks
+    return ranks.index(dist.get_rank()), len(ranks)
 
 
 def _resolve(device: torch.device | str | None) -> torch.device:
     if device is not None:
         return torch.device(device)
-    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return torch.device("cpu") if accelerator is None or accelerator.type == "mps" else accelerator  # As in `shard`.
 
 
 def _prefetched(shares: Iterable[_Share], device: torch.device, depth: int) -> Iterator[_Share]:
