@@ -1,0 +1,88 @@
+"""What a run shows: a progress bar on a terminal, and plain lines anywhere else."""
+
+import contextlib
+import io
+import math
+import sys
+import time
+from collections import deque
+from collections.abc import Iterator, Mapping
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+from rich.table import Column, Table
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+class Display:
+    """Every rank has one, and only rank 0's speaks."""
+
+    def __init__(self, *, speaks: bool) -> None:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="replace")  # A letter that the terminal lacks must not end a run.
+        self._console = Console(quiet=not speaks, markup=False, highlight=False, emoji=False)
+        self._live = speaks and self._console.is_interactive
+        self._bar = Progress(
+            TextColumn("{task.fields[step]}", table_column=Column(no_wrap=True)),
+            BarColumn(bar_width=None, table_column=Column(ratio=1)),
+            TextColumn("{task.description}", table_column=Column(no_wrap=True)),
+            console=self._console,
+            expand=True,
+            refresh_per_second=4,
+        )
+        self._task = self._bar.add_task("", step="")
+        self._recent: deque[tuple[float, float]] = deque(maxlen=20)  # Tokens and seconds of the last steps.
+        self._steps = self._first = 0
+        self._began = 0.0
+        self._last_line = -math.inf
+
+    def say(self, text: str, style: str | None = None) -> None:
+        self._console.print(text, style=style, soft_wrap=True)
+
+    def fact(self, name: str, text: str, style: str = "") -> None:
+        if not self._live:
+            self.say(f"{name:<11}" + text.replace("\n", "\n" + " " * 11))
+            return
+        row = Table.grid(Column(width=11, style="bold"), Column(style=style, overflow="fold"))
+        row.add_row(name, text)
+        self._console.print(row)
+
+    def busy(self, doing: str) -> contextlib.AbstractContextManager[object]:
+        if self._live:
+            return self._console.status(f"{doing}...")
+        self.say(f"{doing}...")
+        return contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def progress(self, done: int, steps: int) -> Iterator[None]:
+        self._first, self._steps, self._began = done, steps, time.monotonic()
+        self._bar.update(self._task, completed=done, total=steps, step=f"step {done}/{steps}")
+        with self._bar if self._live and done < steps else contextlib.nullcontext():
+            yield
+
+    def step(self, line: Mapping[str, float]) -> None:
+        step, now = int(line["step"]), time.monotonic()
+        self._recent.append((line["tokens"], line["seconds"]))
+        rate = sum(tokens for tokens, _ in self._recent) / sum(seconds for _, seconds in self._recent)
+        # From the time since the start, so that validating and saving count.
+        left = (now - self._began) / (step - self._first) * (self._steps - step)
+        clock = f"{duration(left)} left" if step < self._steps else f"took {duration(now - self._began)}"
+        where = f"step {step:>{len(str(self._steps))}}/{self._steps}"
+        status = f"loss {line['loss']:.4f}  {rate:,.0f} tokens/s  {line['memory'] / 2**30:.2f} GiB  {clock}"
+        if self._live:
+            self._bar.update(self._task, completed=step, step=where, description=status)
+        elif now - self._last_line >= _SECONDS_BETWEEN_LINES or step == self._steps:
+            self._last_line = now
+            self.say(f"{where}  {status}")
+
+
+def duration(seconds: float) -> str:
+    minutes, second = divmod(round(seconds), 60)
+    hours, minute = divmod(minutes, 60)
+    days, hour = divmod(hours, 24)
+    return f"{days}d {hour}h" if days else f"{hour}h {minute:02}m" if hour else f"{minute}:{second:02}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

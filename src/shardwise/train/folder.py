@@ -1,0 +1,185 @@
+"""A run's output folder, local or remote.
+
+run.json        what is being trained, so that another run cannot take the folder over
+metrics.jsonl   a line a step
+loss.png  tensorboard/  checkpoints/  best/  model/
+"""
+
+import contextlib
+import fcntl
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from torch.utils.tensorboard import SummaryWriter
+
+from shardwise.checkpoint.storage import open_folder
+from shardwise.errors import UsageError
+from shardwise.train import curve
+from shardwise.train.options import flag
+
+_METRICS = "metrics.jsonl"
+_OURS = (_METRICS, "loss.png", "checkpoints", "best", "model")
+_CHARTED = {
+    "loss": "loss/training",
+    "eval_loss": "loss/validation",
+    **{name: f"optimizer/{name}" for name in ("lr", "grad_norm", "gain")},
+    **{name: f"system/{name}" for name in ("seconds", "memory")},
+}
+
+
+@dataclass(frozen=True)
+class Identity:
+    """What a run must keep in order to be the same run. The names are for messages; the digests decide."""
+
+    model: str
+    model_digest: str
+    data: str
+    data_digest: str
+    settings: dict[str, Any]
+    format: int = 1
+
+
+class RunFolder:
+    def __init__(self, url: str) -> None:
+        self.url = url.rstrip("/") or "/"
+        self.store = open_folder(url)
+
+    def __truediv__(self, name: str) -> str:
+        return f"{self.url}/{name}"
+
+    def read_json(self, name: str) -> Any:
+        try:
+            return json.loads(self.store.read(name))
+        except FileNotFoundError:
+            return None
+        except ValueError as error:
+            raise UsageError(f"{self / name} is damaged: {error}") from None
+
+    def write_json(self, name: str, value: Any) -> None:
+        folder, _, file = (self / name).rpartition("/")
+        open_folder(folder or "/").write(file, json.dumps(value, indent=2).encode() + b"\n")
+
+    def upload(self, local: Path, name: str) -> None:
+        """Copy a local folder's files into the subfolder `name`."""
+        for path in local.iterdir():
+            if path.is_dir():
+                self.upload(path, f"{name}/{path.name}")
+            else:
+                self.store.child(name).upload(path.name, path)
+
+    def check(self, identity: Identity, *, has_checkpoint: bool) -> None:
+        """Refuse a folder that holds something other than this run. It only reads, so every rank may call it."""
+        if self.store.local and os.path.isfile(self.store.location):
+            raise UsageError(f"--output must be a folder, and {self.url} is a file")
+        saved = self.read_json("run.json")
+        if saved is None:
+            taken = [name for name in self.store.names() if name in _OURS]
+            conflict = f"{', '.join(taken)} from elsewhere" if taken else None
+        else:
+            conflict = _conflict(saved, identity, has_checkpoint)
+        if conflict:
+            raise UsageError(f"{self.url} holds {conflict}. Nothing was changed; choose another --output for a new run")
+
+    @contextlib.contextmanager
+    def claimed(self, identity: Identity) -> Iterator[None]:
+        """Mark the folder as this run's, and keep a second job on this host out of it meanwhile."""
+        with contextlib.ExitStack() as stack:
+            if self.store.local:
+                os.makedirs(self.store.location, exist_ok=True)
+                descriptor = os.open(self.store.location, os.O_RDONLY)
+                stack.callback(os.close, descriptor)
+                try:
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    raise UsageError(f"another job is training in {self.url} now") from None
+                except OSError:
+                    pass  # Some cluster file systems have no locks.
+            self.write_json("run.json", asdict(identity))
+            yield
+
+    def add_tokenizer(self, name: str, tokenizer: Any) -> None:
+        with TemporaryDirectory() as draft:
+            tokenizer.save_pretrained(draft)
+            self.upload(Path(draft), name)
+
+
+def _conflict(saved: Any, identity: Identity, has_checkpoint: bool) -> str | None:
+    if not isinstance(saved, dict) or saved.get("format") != identity.format:
+        return "a run.json that this version of Shardwise did not write"
+    if saved["model_digest"] != identity.model_digest:
+        return f"a run of another model ({saved['model']})"
+    for name, value in identity.settings.items():
+        before = saved["settings"].get(name, value)
+        # Until there is a checkpoint, only what shapes the data is fixed: a run that ran out of memory may try again.
+        if before != value and (has_checkpoint or name == "seq_len"):
+            return f"a run with {flag(name)} {_shown(before)}, not {_shown(value)}"
+    if saved["data_digest"] != identity.data_digest:
+        return f"a run on other data ({saved['data']}, as it was read then)"
+    return None
+
+
+def _shown(value: Any) -> str:
+    return "off" if value is None or value is False else "on" if value is True else str(value)
+
+
+class Records:
+    """The metrics, TensorBoard events and loss curve, kept by rank 0. A remote folder gets them at each `flush`."""
+
+    def __init__(self, folder: RunFolder, title: str, step: int) -> None:
+        """Take the records up after `step`. What they say of later steps was lost with the job that wrote it."""
+        self._folder, self._title = folder, title
+        self._training: list[tuple[int, float]] = []
+        self._validation: list[tuple[int, float]] = []
+        self._stack = contextlib.ExitStack()
+        local = folder.store.location if folder.store.local else self._stack.enter_context(TemporaryDirectory())
+        self._local = Path(local)
+        kept = b"".join(self._lines_up_to(step))
+        open_folder(self._local).write(_METRICS, kept)
+        self._metrics = self._stack.enter_context((self._local / _METRICS).open("a", buffering=1))
+        events = SummaryWriter(str(self._local / "tensorboard"), purge_step=step + 1 if step else 0, flush_secs=10)
+        self._events = self._stack.enter_context(events)
+
+    def _lines_up_to(self, step: int) -> Iterator[bytes]:
+        try:
+            lines = self._folder.store.read(_METRICS).splitlines()
+        except FileNotFoundError:
+            return
+        for text in lines:
+            with contextlib.suppress(ValueError):  # A job that was killed may leave half a line.
+                if (line := json.loads(text))["step"] <= step:
+                    self._remember(line)
+                    yield text + b"\n"
+
+    def _remember(self, line: Mapping[str, Any]) -> None:
+        self._training.append((line["step"], line["loss"]))
+        for name, step in (("initial_eval_loss", 0), ("eval_loss", line["step"])):
+            if name in line:
+                self._validation.append((step, line[name]))
+
+    def add(self, line: Mapping[str, Any]) -> None:
+        self._remember(line)
+        # JSON has no infinity, which is the norm of a step that fp16 skips.
+        print(json.dumps({name: x if math.isfinite(x) else None for name, x in line.items()}), file=self._metrics)
+        if "initial_eval_loss" in line:
+            self._events.add_scalar(_CHARTED["eval_loss"], line["initial_eval_loss"], 0)
+        for name in _CHARTED.keys() & line.keys():
+            self._events.add_scalar(_CHARTED[name], line[name], line["step"])
+
+    def flush(self) -> None:
+        """Make all so far last. It comes before a checkpoint, so that a resumed run finds a line for every step."""
+        os.fsync(self._metrics.fileno())
+        self._events.flush()
+        if not self._folder.store.local:
+            self._folder.store.upload(_METRICS, self._local / _METRICS)
+            self._folder.upload(self._local / "tensorboard", "tensorboard")
+        if self._training:
+            self._folder.store.write("loss.png", curve.draw(self._title, self._training, self._validation))
+
+    def close(self) -> None:
+        self._stack.close()

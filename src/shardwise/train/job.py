@@ -1,0 +1,290 @@
+"""One rank's part in a run: check everything that is cheap to check, build the model, resume, train, export."""
+
+import contextlib
+import functools
+import itertools
+import math
+import os
+import resource
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import datasets
+import torch
+import transformers
+
+import shardwise
+from shardwise.comm.team import Team
+from shardwise.errors import ShardwiseError, UsageError
+from shardwise.train import demo
+from shardwise.train.data.cache import Prepared, prepare
+from shardwise.train.data.examples import Batch, Encoder, collate
+from shardwise.train.data.rows import Columns
+from shardwise.train.display import Display, counted
+from shardwise.train.folder import Identity, Records, RunFolder
+from shardwise.train.loop import DivergedError, Trainer, build_optimizer, learning_rate
+from shardwise.train.model import Blueprint, build_model, find_model
+from shardwise.train.options import Options
+from shardwise.train.stop import StopRequest
+
+# What a checkpoint's contents or the order of batches depend on.
+_FIXED = ("batch_size", "seed", "optimizer", "weight_decay", "adascale")
+_FIXED_LORA = ("lora", "lora_rank", "lora_alpha", "lora_targets")
+
+
+def run(options: Options) -> int:
+    """Train, and return the exit status: 0, or 128 plus the signal that stopped the run."""
+    first = os.environ.get("RANK", "0") == "0"
+    _quieten_libraries(first)
+    display = Display(speaks=first)
+    try:
+        inputs = _read_inputs(options, display)
+        with display.busy("Loading the model"):
+            model = build_model(inputs.blueprint, options)
+        with Team.join() as team:
+            return _Job(options, inputs, model, team, display).run()
+    except OSError as error:
+        raise ShardwiseError(f"{error.filename or options.folder}: {error.strerror or error}") from error
+    except torch.OutOfMemoryError as error:
+        raise ShardwiseError("out of memory; try a smaller --micro-batch-size, --recompute or more ranks") from error
+
+
+def _quieten_libraries(first: bool) -> None:
+    datasets.disable_progress_bars()
+    transformers.logging.disable_progress_bar()
+    if not first:
+        transformers.logging.set_verbosity_error()
+
+
+@dataclass(frozen=True)
+class _Inputs:
+    blueprint: Blueprint
+    data: Prepared
+    eval_data: Prepared | None
+    steps: int
+    folder: RunFolder
+    checkpoints: shardwise.Checkpoints
+    identity: Identity
+
+
+def _read_inputs(options: Options, display: Display) -> _Inputs:
+    folder = RunFolder(options.folder)
+    blueprint = find_model(options)
+    columns = Columns(options.text_column, options.source_column, options.target_column, options.messages_column)
+    encoder = Encoder(blueprint.tokenizer, blueprint.seq_len, blueprint.seq2seq, options.source_prefix or "")
+    with display.busy("Reading the data"):
+        data = prepare(options.data or [str(demo.text_file())], columns, encoder)
+        eval_data = prepare(options.eval_data, columns, encoder) if options.eval_data else None
+
+    steps = options.steps or (options.epochs or 1) * math.ceil(len(data.examples) / options.batch_size)
+    if not (options.data or options.steps or options.epochs):
+        steps = demo.STEPS
+    identity = Identity(
+        model=options.model or "a small new Llama",
+        model_digest=blueprint.identity(),
+        data=", ".join(options.data or ["Python's manual"]),
+        data_digest=data.digest,
+        settings={"seq_len": blueprint.seq_len} | {name: getattr(options, name) for name in _FIXED + _FIXED_LORA},
+    )
+    checkpoints = shardwise.Checkpoints(folder / "checkpoints", keep=options.keep)
+    saved = checkpoints.steps()
+    folder.check(identity, has_checkpoint=bool(saved))
+    if saved and saved[-1] > steps:
+        raise UsageError(f"the run in {folder.url} is at step {saved[-1]} already, past the {steps} asked for")
+    return _Inputs(blueprint, data, eval_data, steps, folder, checkpoints, identity)
+
+
+class _Job:
+    def __init__(self, options: Options, inputs: _Inputs, model: Any, team: Team, display: Display) -> None:
+        self.options, self.inputs, self.model, self.team, self.display = options, inputs, model, team, display
+        self.device: torch.device = next(model.parameters()).device
+        self.optimizer = build_optimizer(model, options, team.size)
+        self.loader = self._loader(inputs.data, shuffle=True)
+        self.records: Records | None = None
+        self.stop = StopRequest()
+        self.step = 0
+        self.saved_step = 0
+        self.best_loss = math.inf
+
+    def run(self) -> int:
+        with contextlib.ExitStack() as stack:
+            if self.team.rank == 0:
+                stack.enter_context(self.inputs.folder.claimed(self.inputs.identity))
+            trainer = self._resume()
+            if self.team.rank == 0:
+                records = Records(self.inputs.folder, self.inputs.identity.model, self.step)
+                self.records = stack.enter_context(contextlib.closing(records))
+            self._show_plan()
+            try:
+                with self.stop, self.display.progress(self.step, self.inputs.steps):
+                    signal = self._train(trainer)
+            except DivergedError as error:
+                raise self._diverged(error) from None
+            if signal:
+                self.display.say(f"Stopped, and saved at step {self.step}. The same command resumes from there.")
+                return 128 + signal
+            self._finish()
+        return 0
+
+    def _loader(self, data: Prepared, *, shuffle: bool) -> shardwise.Loader:
+        pad = self.inputs.blueprint.tokenizer.pad_token_id
+        return shardwise.Loader(
+            data.examples,
+            self.options.batch_size,
+            shuffle=shuffle,
+            seed=self.options.seed,
+            collate=functools.partial(collate, pad=pad or 0),
+            device=self.device,
+        )
+
+    def _state(self, loss_scale: float | None) -> dict[str, Any]:
+        return {"model": self.model, "optimizer": self.optimizer, "loader": self.loader, "loss_scale": loss_scale}
+
+    def _resume(self) -> Trainer:
+        state = self._state(loss_scale=None)
+        self.step = self.saved_step = self.inputs.checkpoints.resume(state) or 0
+        if self.inputs.eval_data and self.step:
+            best = self.inputs.folder.read_json("best/validation.json") if self.team.rank == 0 else None
+            best = self.team.share("the best validation loss", best)[0]
+            if best and best["data_digest"] == self.inputs.eval_data.digest:
+                self.best_loss = best["loss"]
+        fp16 = "fp16" in (self.options.precision, self.options.reduce_precision)
+        scaler = torch.amp.GradScaler(self.device.type, state["loss_scale"] or 2.0**16, enabled=fp16)
+        return Trainer(self.model, self.optimizer, scaler, self.team, self.options)
+
+    def _train(self, trainer: Trainer) -> int:
+        """Run the remaining steps. Returns the signal that cut them short, or 0."""
+        options, steps = self.options, self.inputs.steps
+        line: dict[str, float] = {}
+        if self.inputs.eval_data and self.step == 0 and (loss := self._validate(trainer)) is not None:
+            line["initial_eval_loss"] = loss
+        batches = itertools.chain.from_iterable(itertools.repeat(self.loader))
+        while self.step < steps:
+            began, batch = time.monotonic(), next(batches)
+            self.step += 1
+            torch.manual_seed(hash((options.seed, self.step, self.team.rank)))
+            line = {"step": self.step, **trainer.step(batch, learning_rate(self.step, steps, options)), **line}
+            signal, memory = self._largest(self.stop.pending(), _peak_memory(self.device))
+            line |= {"epoch": self.loader.epoch + 1, "seconds": round(time.monotonic() - began, 6), "memory": memory}
+            self.display.step(line)
+
+            due = self._due(options.eval_every or options.save_every)
+            if self.inputs.eval_data and due and not signal and (loss := self._validate(trainer)) is not None:
+                line["eval_loss"] = loss
+            if self.records:
+                self.records.add(line)
+            if signal:
+                self.display.say("Saving before stopping. Ctrl-C again quits without saving.", "yellow")
+            if signal or self._due(options.save_every):
+                self._save(trainer, batch)
+            if signal:
+                return signal
+            line = {}
+        return 0
+
+    def _due(self, every: int) -> bool:
+        return self.step % every == 0 or self.step == self.inputs.steps
+
+    def _largest(self, *numbers: int) -> list[int]:
+        return [max(column) for column in zip(*self.team.share("the end of a step", numbers), strict=True)]
+
+    def _validate(self, trainer: Trainer) -> float | None:
+        """Report the validation loss and keep the model if it is the best. A request to stop does not wait for it."""
+        data = self.inputs.eval_data
+        assert data is not None
+        loader = self._loader(data, shuffle=False)
+        try:
+            loss = trainer.evaluate(self._until_stopped(loader))
+        except _Stopped:
+            return None
+        best = self.step > 0 and loss < self.best_loss
+        self.display.say(f"step {self.step}: validation loss {loss:.4f}{', the best so far' * best}")
+        if best:
+            self.best_loss = loss
+            self._export("best", self.model)
+            if self.team.rank == 0:
+                summary = {"step": self.step, "loss": loss, "data_digest": data.digest}
+                self.inputs.folder.write_json("best/validation.json", summary)
+        return loss
+
+    def _until_stopped(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        for batch in batches:
+            if self._largest(self.stop.pending())[0]:
+                raise _Stopped
+            yield batch
+
+    def _save(self, trainer: Trainer, batch: Batch) -> None:
+        trainer.evaluate([batch])  # The last update may have ruined the weights, and no loss has shown it yet.
+        if self.records:
+            self.records.flush()
+        loss_scale = trainer.scaler.get_scale() if trainer.scaler.is_enabled() else None
+        self.inputs.checkpoints.save(self.step, self._state(loss_scale))
+        self.saved_step = self.step
+
+    def _diverged(self, error: DivergedError) -> DivergedError:
+        if self.records:
+            self.records.flush()
+        self.team.share("the end of the run", None)  # The launcher ends rank 0 as soon as another rank fails.
+        kept = f"the checkpoint of step {self.saved_step} is untouched" if self.saved_step else "nothing was saved"
+        return DivergedError(f"at step {self.step} {error}, so the run stopped and {kept}; try a lower --lr")
+
+    def _export(self, name: str, model: Any) -> None:
+        shardwise.export(model, self.inputs.folder / name)
+        if self.team.rank == 0:
+            self.inputs.folder.add_tokenizer(name, self.inputs.blueprint.tokenizer)
+
+    def _finish(self) -> None:
+        with self.display.busy("Exporting the model"):
+            self._export("model", self.model.merge_and_unload() if self.options.merge else self.model)
+        folder = self.inputs.folder
+        self.display.fact("Exported", folder / "model")
+        if self.best_loss < math.inf:
+            self.display.fact("Best", f"{folder / 'best'}, with a validation loss of {self.best_loss:.4f}")
+        self.display.fact("Losses", f"{folder / 'loss.png'}, metrics.jsonl and tensorboard/")
+        if self.options.model is None:
+            self.display.fact("Sample", demo.sample(self.model, self.inputs.blueprint.tokenizer, self.options.seed))
+
+    def _show_plan(self) -> None:
+        options, inputs, fact = self.options, self.inputs, self.display.fact
+        total = sum(parameter.numel() for parameter in self.model.parameters())
+        trained = sum(parameter.numel() for parameter in self.model.parameters() if parameter.requires_grad)
+        fact("Model", f"{inputs.identity.model}: {total:,} parameters" + f", {trained:,} trained" * (trained < total))
+        sets = (
+            ("Data", inputs.identity.data, inputs.data),
+            ("Validation", ", ".join(options.eval_data or ()), inputs.eval_data),
+        )
+        for title, name, data in sets:
+            if data:
+                fact(
+                    title,
+                    f"{name}: {counted(len(data.examples), 'sequence')}, {counted(data.tokens, 'token')} to predict",
+                )
+                for note in data.notes:
+                    fact("", note, "yellow")
+        fact(
+            "Training",
+            f"{counted(inputs.steps, 'step')} ({inputs.steps / len(self.loader):.3g} epochs) of {options.batch_size} x "
+            f"{inputs.blueprint.seq_len} tokens; {options.optimizer}, {options.schedule} rate {options.peak_lr:g}",
+        )
+        report = shardwise.report(self.model)
+        fact(
+            "Sharding",
+            f"stage {report.stage} on {counted(report.world_size, 'rank')} ({self.device.type}, {options.precision}, "
+            f"{report.transport.replace('_', ' ')}), in {counted(len(report.units), 'unit')}",
+        )
+        fact("Output", inputs.folder.url + f", resuming after step {self.step}" * (0 < self.step < inputs.steps))
+        if self.step == inputs.steps:
+            fact("", f"All {inputs.steps} steps are done. A larger --steps continues the run.")
+
+
+class _Stopped(Exception):
+    pass
+
+
+def _peak_memory(device: torch.device) -> int:
+    if device.type != "cpu":
+        return torch.accelerator.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

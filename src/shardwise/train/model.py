@@ -1,0 +1,153 @@
+"""Find a model's config and tokenizer, which is quick, and later build the model itself, sharded."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+import transformers
+import xxhash
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+    MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+)
+
+import shardwise
+from shardwise.errors import UsageError
+from shardwise.train import demo
+from shardwise.train.options import Options
+from shardwise.train.sharding import shard_arguments
+
+_DROPOUT = re.compile(r"dropout(_rate|_prob)?$|pdrop$")
+_SEQ_LEN = 512
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """All of a model but its weights."""
+
+    name: str | None
+    config: Any
+    tokenizer: Any
+    seq_len: int
+
+    @property
+    def seq2seq(self) -> bool:
+        return bool(self.config.is_encoder_decoder)
+
+    def identity(self) -> str:
+        """What tells this model from another. A folder is known by samples of its files, so that it may move."""
+        if self.name is None or not os.path.isdir(self.name):
+            return self.name or "demo"
+        digest = xxhash.xxh3_128()
+        for path in sorted(path for path in Path(self.name).iterdir() if path.suffix in (".safetensors", ".bin")):
+            with path.open("rb") as file:
+                for part in range(64):
+                    file.seek(path.stat().st_size * part // 64)
+                    digest.update(file.read(2**14))
+        return digest.hexdigest()
+
+
+def find_model(options: Options) -> Blueprint:
+    if options.model is None:
+        name, config, tokenizer = None, demo.config(), demo.tokenizer()
+    else:
+        name = os.path.expanduser(options.model)
+        config, tokenizer = _config(name), _tokenizer(name)
+    if options.dropout is not None:
+        _set_dropout(config, options.dropout)
+    limit = getattr(config.get_text_config(), "max_position_embeddings", None)
+    if options.seq_len and limit and options.seq_len > limit:
+        raise UsageError(f"--seq-len is {options.seq_len}, and {name or 'the model'} takes at most {limit} tokens")
+    usual = demo.SEQ_LEN if name is None else min(_SEQ_LEN, limit or _SEQ_LEN)
+    return Blueprint(name, config, tokenizer, options.seq_len or usual)
+
+
+def _config(name: str) -> Any:
+    if os.path.isdir(name) and not os.path.exists(os.path.join(name, "config.json")):
+        adapter = os.path.exists(os.path.join(name, "adapter_config.json"))
+        raise UsageError(f"{name} has no config.json" + "; it holds an adapter, so give its base model" * adapter)
+    if os.path.isfile(name):
+        raise UsageError(f"{name} is a file; give --model the folder that holds config.json and the weights")
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        problem = "cannot be read" if os.path.isdir(name) else "is not a folder, and the hub gave no model of that name"
+        raise UsageError(f"the model {name!r} {problem}: {_first_line(error)}") from None
+    kind = config.model_type
+    if config.is_encoder_decoder:
+        usable = kind in MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
+    else:  # BERT and its kin load as causal models, but would see the tokens that they are to predict.
+        encoder = kind in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
+        usable = kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not encoder
+    if not usable:
+        raise UsageError(f"{name} is a {kind} model, not a causal or sequence-to-sequence language model")
+    return config
+
+
+def _tokenizer(name: str) -> Any:
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError, ImportError) as error:
+        raise UsageError(f"cannot load the tokenizer of {name}: {_first_line(error)}") from None
+    # Given no files, transformers makes up a tokenizer that has next to no words.
+    if len(tokenizer) - len(tokenizer.all_special_ids) < 2:
+        raise UsageError(f"{name} has no tokenizer; save one into it with tokenizer.save_pretrained")
+    return tokenizer
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
+def _set_dropout(config: Any, rate: float) -> None:
+    for name, value in list(vars(config).items()):
+        if isinstance(value, transformers.PreTrainedConfig):
+            _set_dropout(value, rate)
+        elif type(value) in (int, float) and (_DROPOUT.search(name) or (rate == 0 and name.endswith("layerdrop"))):
+            setattr(config, name, rate)
+
+
+def build_model(blueprint: Blueprint, options: Options) -> Any:
+    """The model, sharded, with its weights in fp32."""
+    torch.manual_seed(options.seed)
+    family: Any = transformers.AutoModelForSeq2SeqLM if blueprint.seq2seq else transformers.AutoModelForCausalLM
+    if blueprint.name is None:
+        model = family.from_config(blueprint.config)
+    else:
+        try:
+            model = family.from_pretrained(blueprint.name, config=blueprint.config, dtype=torch.float32)
+        except OSError as error:
+            raise UsageError(f"cannot load the weights of {blueprint.name}: {_first_line(error)}") from None
+    if options.lora:
+        model = _with_adapters(model, blueprint, options)
+    return shardwise.shard(model, **shard_arguments(model, options))
+
+
+def _with_adapters(model: Any, blueprint: Blueprint, options: Options) -> Any:
+    config = peft.LoraConfig(
+        task_type="SEQ_2_SEQ_LM" if blueprint.seq2seq else "CAUSAL_LM",
+        r=options.lora_rank,
+        lora_alpha=options.lora_alpha or 2 * options.lora_rank,
+        lora_dropout=options.dropout or 0.0,
+        target_modules=_lora_targets(model, options.lora_targets) if options.lora_targets else "all-linear",
+    )
+    try:
+        return peft.get_peft_model(model, config)
+    except ValueError as error:
+        raise UsageError(f"cannot add adapters: {_first_line(error)}") from None
+
+
+def _lora_targets(model: torch.nn.Module, names: str) -> list[str]:
+    """peft is content if any one name matches, so a typo in another would go unseen."""
+    targets = [name.strip() for name in names.split(",")]
+    layers = [name for name, module in model.named_modules() if getattr(getattr(module, "weight", None), "ndim", 0) > 1]
+    for target in targets:
+        if not any(f".{layer}".endswith(f".{target}") for layer in layers):
+            known = ", ".join(dict.fromkeys(layer.rpartition(".")[2] for layer in layers))
+            raise UsageError(f"--lora-targets: the model has no layer named {target!r}; it has {known}")
+    return targets

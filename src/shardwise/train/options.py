@@ -1,0 +1,161 @@
+"""The settings of a run. Each field is a flag of `shardwise train` and a key of its `--config` file."""
+
+import math
+import re
+from dataclasses import asdict, dataclass, fields
+from typing import Annotated, Any, Literal
+
+import typer
+
+from shardwise.errors import UsageError
+
+Dtype = Literal["fp32", "bf16", "fp16"]
+
+
+def _panel(name: str) -> Any:
+    def flag(text: str, metavar: str | None = None, *, default: str | bool = True, **more: Any) -> Any:
+        return typer.Option(
+            *more.pop("names", ()), help=text, metavar=metavar, show_default=default, rich_help_panel=name, **more
+        )
+
+    return flag
+
+
+_job, _data, _training, _lora, _saving, _sharding = map(
+    _panel, ("The job", "Data", "Training", "LoRA", "Validation and saving", "Sharding")
+)
+
+
+# fmt: off
+@dataclass(frozen=True)
+class Options:
+    model: Annotated[str | None, _job(
+        "A Hugging Face model's name, or a folder.", "NAME", default="a small new Llama")] = None
+    data: Annotated[list[str] | None, _job(
+        "Text, JSON Lines, JSON, CSV, TSV or Parquet: a file or a folder. Repeat it for more.", "PATH",
+        default="Python's manual")] = None
+    output: Annotated[str | None, _job(
+        "A folder or a URL for the run. Using it again resumes.", "FOLDER", default="runs/MODEL")] = None
+    nproc: Annotated[int | None, _job(
+        "Ranks to start on this host.", "N", min=1, default="one per GPU, else 2")] = None
+
+    text_column: Annotated[str | None, _data("Learn all of this column.", "NAME", default="text")] = None
+    source_column: Annotated[str | None, _data("The input of a pair.", "NAME", default="prompt")] = None
+    target_column: Annotated[str | None, _data(
+        "The output of a pair. The loss is on it alone.", "NAME", default="completion")] = None
+    messages_column: Annotated[str | None, _data(
+        "Chats. The loss is on the assistant's replies alone.", "NAME", default="messages")] = None
+    source_prefix: Annotated[str | None, _data("Put this before each source, as in 'summarize: '.", "TEXT")] = None
+    seq_len: Annotated[int | None, _data(
+        "Tokens in a sequence, at most.", "N", min=2, default="512, or the model's limit")] = None
+
+    steps: Annotated[int | None, _training("Train up to this step.", "N", min=1)] = None
+    epochs: Annotated[int | None, _training("Or pass over the data this often.", "N", min=1, default="1")] = None
+    batch_size: Annotated[int, _training("Sequences in a step, over all ranks together.", "N", min=1)] = 8
+    micro_batch_size: Annotated[int | None, _training(
+        "Sequences that a rank works on at once. It changes memory, not results.", "N", min=1,
+        default="its whole share")] = None
+    optimizer: Annotated[Literal["adamw", "sgd", "adafactor"], _training("adamw, sgd or adafactor.", "NAME")] = "adamw"
+    lr: Annotated[float | None, _training("The peak learning rate.", "X", min=0, default="5e-5; 2e-4 for LoRA")] = None
+    schedule: Annotated[Literal["constant", "cosine", "linear"], _training(
+        "The rate after warm-up: constant, cosine or linear.", "NAME")] = "constant"
+    warmup_steps: Annotated[int, _training("Steps over which the rate rises to --lr.", "N", min=0)] = 0
+    weight_decay: Annotated[float, _training("For matrices; biases and norms get none.", "X", min=0)] = 0.0
+    clip: Annotated[float, _training("The largest gradient norm; 0 for no limit.", "X", min=0)] = 1.0
+    dropout: Annotated[float | None, _training(
+        "Every dropout rate of the model.", "X", min=0, max=1, default="the model's")] = None
+    adascale: Annotated[bool, _training(
+        "Take --lr as the rate for one micro-batch, and scale it by the gain measured for the whole batch.",
+        names=["--adascale"])] = False
+    seed: Annotated[int, _training("Decides the data's order, dropout and new weights.", "N")] = 0
+
+    lora: Annotated[bool, _lora("Train low-rank adapters, and export them.", names=["--lora"])] = False
+    lora_rank: Annotated[int, _lora("The adapters' rank.", "N", min=1)] = 16
+    lora_alpha: Annotated[int | None, _lora(
+        "Their output is scaled by alpha / rank.", "N", min=1, default="twice the rank")] = None
+    lora_targets: Annotated[str | None, _lora(
+        "Layers to adapt, as in q_proj,v_proj.", "NAMES", default="all linear layers")] = None
+    merge: Annotated[bool, _lora("Export the model with the adapters merged in.", names=["--merge"])] = False
+
+    eval_data: Annotated[list[str] | None, _saving(
+        "Validation data, in any form that --data takes. The best model is kept.", "PATH")] = None
+    eval_every: Annotated[int | None, _saving("Steps between validations.", "N", min=1, default="--save-every")] = None
+    save_every: Annotated[int, _saving("Steps between checkpoints.", "N", min=1)] = 500
+    keep: Annotated[int, _saving("Checkpoints to keep.", "N", min=1)] = 3
+
+    stage: Annotated[int | None, _sharding(
+        "3 shards weights, gradients and optimizer state; 2 the last two; 1 the last; 0 nothing.", "N",
+        min=0, max=3, default="3")] = None
+    units: Annotated[str | None, _sharding(
+        "What is gathered together: class names, globs of module names, or a number of parameters.", "NAMES",
+        default="the repeated blocks")] = None
+    ignore: Annotated[str | None, _sharding("Parameters that each rank keeps and trains for itself.", "NAMES")] = None
+    mesh: Annotated[str | None, _sharding(
+        "'hybrid' shards within each host. 2x4 keeps 2 copies, each sharded over 4 ranks.", "SHAPE")] = None
+    precision: Annotated[Dtype, _sharding("Compute in fp32, bf16 or fp16. Weights stay in fp32.", "DTYPE")] = "fp32"
+    reduce_precision: Annotated[Dtype, _sharding("What gradients are summed over ranks in.", "DTYPE")] = "fp32"
+    buffer_precision: Annotated[Dtype | None, _sharding(
+        "What buffers are kept in.", "DTYPE", default="their own")] = None
+    recompute: Annotated[str | None, _sharding(
+        "Run units again in backward, to save memory: 'all', a fraction, or names.", "WHICH")] = None
+    prefetch: Annotated[int | None, _sharding("Units to gather ahead.", "N", min=0, default="1")] = None
+    device: Annotated[str | None, _sharding("cpu or cuda.", "KIND", default="cuda if there is one")] = None
+    transport: Annotated[Literal["auto", "network", "shared_memory"], _sharding(
+        "auto, network or shared_memory.", "NAME")] = "auto"
+    timeout: Annotated[float | None, _sharding("How long to wait for a rank that is stuck.", "SECONDS", min=1)] = None
+    # fmt: on
+
+    def __post_init__(self) -> None:
+        for name, value in asdict(self).items():
+            if isinstance(value, float) and not math.isfinite(value):
+                raise UsageError(f"{flag(name)} must be a finite number")
+            if name != "source_prefix" and "" in (value if isinstance(value, list) else [value]):
+                raise UsageError(f"{flag(name)} is empty")
+        for name, needed in _NEEDS:
+            if self._given(name) and not self._given(needed):
+                raise UsageError(f"{flag(name)} needs {flag(needed)}")
+        for names in _EXCLUSIVE:
+            if len(given := [flag(name) for name in names if self._given(name)]) > 1:
+                raise UsageError(f"give only one of {' and '.join(given)}")
+        if not 0 <= self.seed < 2**64:
+            raise UsageError("--seed must be at least 0 and less than 2**64")
+        if self.mesh is not None and not re.fullmatch(r"hybrid|[1-9]\d*x[1-9]\d*", self.mesh):
+            raise UsageError(f"--mesh must be 'hybrid', or copies by shards as in 2x4, not {self.mesh!r}")
+
+    def _given(self, name: str) -> bool:
+        return bool(getattr(self, name) != getattr(Options, name))
+
+    @property
+    def folder(self) -> str:
+        name = re.split(r"[/\\]", self.model.rstrip("/\\"))[-1].strip(".") if self.model else "demo"
+        return self.output or f"runs/{name or 'model'}"
+
+    @property
+    def peak_lr(self) -> float:
+        if self.lr is not None:
+            return self.lr
+        return 3e-3 if self.model is None else 2e-4 if self.lora else 5e-5
+
+    def as_flags(self) -> list[str]:
+        flags = []
+        for field in fields(self):
+            if self._given(field.name):
+                value = getattr(self, field.name)
+                for item in value if isinstance(value, list) else [value]:
+                    flags.append(flag(field.name) if item is True else f"{flag(field.name)}={item}")
+        return flags
+
+
+_NEEDS = (
+    ("model", "data"),
+    ("source_column", "target_column"),
+    ("target_column", "source_column"),
+    ("eval_every", "eval_data"),
+    ("lora", "model"),
+    *((name, "lora") for name in ("lora_rank", "lora_alpha", "lora_targets", "merge")),
+)
+_EXCLUSIVE = (("steps", "epochs"), ("text_column", "source_column", "messages_column"))
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

@@ -1,0 +1,69 @@
+"""From the sharding flags' words to `shard`'s arguments."""
+
+import os
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+import shardwise
+from shardwise.comm.device import choose_device
+from shardwise.comm.mesh import start_process_group
+from shardwise.errors import UsageError
+from shardwise.train.options import Options
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, None: None}
+
+
+def shard_arguments(model: torch.nn.Module, options: Options) -> dict[str, Any]:
+    return {
+        "stage": options.stage,
+        "units": options.units
+        and (int(options.units) if options.units.isdecimal() else _selector(model, options.units)),
+        "ignore": options.ignore and _selector(model, options.ignore),
+        "mesh": _mesh(options),
+        "precision": _precision(options),
+        "recompute": options.recompute and _recompute(model, options.recompute),
+        "prefetch": options.prefetch,
+        "device": options.device,
+        "transport": options.transport,
+        "timeout": options.timeout,
+    }
+
+
+def _words(text: str) -> list[str]:
+    return [word.strip() for word in text.split(",")]
+
+
+def _selector(model: torch.nn.Module, text: str) -> list[type | str]:
+    """A word is the name of one of the model's classes, or else a glob."""
+    classes = {type(module).__name__: type(module) for module in model.modules()}
+    return [classes.get(word, word) for word in _words(text)]
+
+
+def _recompute(model: torch.nn.Module, text: str) -> bool | float | list[type | str]:
+    if text.lower() in ("all", "true", "none", "false"):
+        return text.lower() in ("all", "true")
+    try:
+        return float(text)
+    except ValueError:
+        return _selector(model, text)
+
+
+def _precision(options: Options) -> shardwise.Precision | None:
+    names = (options.precision, options.reduce_precision, options.buffer_precision)
+    if names == ("fp32", "fp32", None):
+        return None
+    compute, reduce, buffers = (_DTYPES[name] for name in names)
+    return shardwise.Precision(compute=compute, reduce=reduce, buffers=buffers)
+
+
+def _mesh(options: Options) -> DeviceMesh | str | None:
+    if options.mesh is None or options.mesh == "hybrid":
+        return options.mesh
+    copies, shards = map(int, options.mesh.split("x"))
+    if copies * shards != (ranks := int(os.environ.get("WORLD_SIZE", 1))):
+        raise UsageError(f"--mesh {options.mesh} needs {copies * shards} ranks, and the job has {ranks}")
+    device = choose_device(options.device, torch.device("cpu"))
+    start_process_group(device)
+    return init_device_mesh(device.type, (copies, shards), mesh_dim_names=("replicate", "shard"))

@@ -1,0 +1,226 @@
+"""Whole runs of the command on small models, against plain PyTorch and against each other."""
+
+import contextlib
+import io
+import json
+import os
+import signal
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+import transformers
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import shardwise
+from shardwise.cli import main
+from tests.ranks import run_ranks
+from tests.train import tiny
+from tests.train.tiny import losses, metrics
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("inputs")
+    return {
+        "llama": tiny.save_llama(folder / "llama", dtype=torch.bfloat16),
+        "other": tiny.save_llama(folder / "other", seed=1),
+        "t5": tiny.save_t5(folder / "t5"),
+        "pairs": tiny.save_pairs(folder / "pairs.jsonl", 11),
+        "dev": tiny.save_pairs(folder / "dev.jsonl", 6, seed=1),
+    }
+
+
+@pytest.fixture
+def command(files, tmp_path):
+    def command(flags="", model="llama", output="run"):
+        folder = output if "://" in output else tmp_path / output
+        usual = f"train --model {files[model]} --data {files['pairs']} --output {folder} --batch-size 5 --lr 0.01"
+        return f"{usual} {flags}".split()
+
+    return command
+
+
+def train(arguments):
+    """On one rank: the exit status, and what was printed."""
+    import datasets
+
+    datasets.config.HF_DATASETS_CACHE = os.environ["HF_DATASETS_CACHE"]
+    with contextlib.redirect_stdout(io.StringIO()) as printed, contextlib.redirect_stderr(printed):
+        return main(arguments), printed.getvalue()
+
+
+def succeed(ranks, *commands):
+    """Run commands one after another on the same ranks, and return what rank 0 printed for each."""
+    results = run_ranks(lambda _: [train(arguments) for arguments in commands], ranks)
+    for rank, outcomes in enumerate(results):
+        for status, printed in outcomes:
+            assert status == 0, printed
+            assert rank == 0 or not printed
+    return [printed for _, printed in results[0]]
+
+
+def plain_loss(model, tokenizer, records):
+    """The mean loss over the targets' tokens by transformers' own arithmetic, one unpadded pair at a time."""
+    total, count = 0, 0
+    for record in records:
+        source, target = (tokenizer(record[name]).input_ids for name in ("prompt", "completion"))
+        if model.config.is_encoder_decoder:
+            inputs, labels = source, target
+        else:
+            source, target = source + tokenizer("\n").input_ids, [*target, tokenizer.eos_token_id]
+            inputs, labels = source + target, [-100] * len(source) + target
+        total += model(input_ids=torch.tensor([inputs]), labels=torch.tensor([labels])).loss * len(target)
+        count += len(target)
+    return total / count
+
+
+def read_records(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def open_model(folder):
+    seq2seq = transformers.AutoConfig.from_pretrained(folder).is_encoder_decoder
+    family = transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
+    return family.from_pretrained(folder, dtype=torch.float32), transformers.AutoTokenizer.from_pretrained(folder)
+
+
+def plain_run(folder, data, epochs):
+    model, tokenizer = open_model(folder)
+    optimizer, history = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9), []
+    loader = shardwise.Loader(read_records(data), 5, shuffle=True, collate=list)
+    for batch in (batch for _ in range(epochs) for batch in loader):
+        loss = plain_loss(model, tokenizer, batch)
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        history.append(loss.item())
+    return model, history
+
+
+def test_three_ranks_with_micro_batches_train_as_plain_pytorch_does(command, files, tmp_path):
+    """Each epoch ends on a batch of one, which leaves two ranks with nothing."""
+    flags = "--epochs 2 --dropout 0 --optimizer sgd --micro-batch-size 1"
+    succeed(3, *(command(flags, model=name, output=name) for name in ("llama", "t5")))
+    for name in ("llama", "t5"):
+        expected, history = plain_run(files[name], files["pairs"], epochs=2)
+        assert losses(tmp_path / name) == pytest.approx(history, abs=1e-5)
+        torch.testing.assert_close(open_model(tmp_path / name / "model")[0].state_dict(), expected.state_dict())
+
+
+def test_a_run_continues_on_another_number_of_ranks(command, tmp_path):
+    succeed(2, command("--dropout 0 --steps 2"))
+    with (tmp_path / "run/metrics.jsonl").open("a") as file:  # As a job killed after its last checkpoint leaves it.
+        file.write('{"step": 3, "loss": 99}\n{"step": 4, "lo')
+    printed, again, _ = succeed(
+        3, *[command("--dropout 0 --steps 6")] * 2, command("--dropout 0 --steps 6", output="straight")
+    )
+    assert "resuming after step 2" in printed
+    assert "All 6 steps are done" in again
+    assert [line["step"] for line in metrics(tmp_path / "run")] == [1, 2, 3, 4, 5, 6]
+    assert losses(tmp_path / "run") == pytest.approx(losses(tmp_path / "straight"), abs=1e-5)
+
+
+def test_a_signal_to_one_rank_saves_and_the_same_command_goes_on_bit_for_bit(command, tmp_path):
+    def job(rank):
+        from shardwise.train import job
+
+        def learning_rate(step, *rest, original=job.learning_rate):
+            if (rank, step) == (1, 2):
+                os.kill(os.getpid(), signal.SIGTERM)
+            return original(step, *rest)
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(job, "learning_rate", learning_rate)
+            stopped, _ = train(command(flags))
+        saved = shardwise.Checkpoints(tmp_path / "run/checkpoints").steps()
+        return stopped, saved, train(command(flags))[0], train(command(flags, output="straight"))[0]
+
+    flags = "--steps 5 --schedule cosine --warmup-steps 2"
+    assert run_ranks(job, 2) == [(128 + signal.SIGTERM, [2], 0, 0)] * 2
+    assert losses(tmp_path / "run") == losses(tmp_path / "straight")
+    assert [line["lr"] for line in metrics(tmp_path / "run")] == pytest.approx([0.005, 0.01, 0.01, 0.0075, 0.0025])
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_another_run_is_refused_and_nothing_changes(command, files, tmp_path):
+    refused = {
+        "a run of another model": command(model="other"),
+        "a run on other data": command(f"--data {files['dev']}"),
+        "a run with --batch-size 5, not 4": command("--batch-size 4"),
+        "a run with --lora off, not on": command("--lora"),
+        "is at step 2 already, past the 1 asked for": command("--steps 1"),
+        "holds model from elsewhere": command(output="foreign"),
+        "--output must be a folder": command(output="run/run.json"),
+    }
+    (tmp_path / "foreign/model").mkdir(parents=True)
+
+    def job(_):
+        assert train(command("--steps 2"))[0] == 0
+        before = contents(tmp_path / "run")
+        return [train(arguments) for arguments in refused.values()], contents(tmp_path / "run") == before
+
+    [(outcomes, unchanged)] = run_ranks(job, 1)
+    assert unchanged
+    for message, (status, printed) in zip(refused, outcomes, strict=True):
+        assert status == 1
+        assert message in printed.splitlines()[-1]
+
+
+def test_a_loss_that_is_not_finite_stops_the_run_and_spares_the_checkpoint(command, tmp_path):
+    def job(_):
+        train(command("--steps 2 --keep 1"))
+        return [train(command(f"--steps 9 --keep 1 --lr 1e38 --save-every {every}")) for every in (1, 9)]
+
+    for outcomes in run_ranks(job, 2):
+        for status, printed in outcomes:
+            assert status == 1
+            assert "is nan, so the run stopped and the checkpoint of step 2 is untouched" in printed
+    assert shardwise.Checkpoints(tmp_path / "run/checkpoints").steps() == [2]
+    assert all(weight.isfinite().all() for weight in open_model(tmp_path / "run/model")[0].parameters())
+
+
+def test_validation_keeps_the_best_model_across_restarts(command, files, tmp_path):
+    flags = f"--eval-data {files['dev']} --eval-every 2"
+    succeed(2, command(f"{flags} --steps 4"), command(f"{flags} --steps 5 --lr 3"))
+    lines, dev = metrics(tmp_path / "run"), read_records(files["dev"])
+    validated = {line["step"]: line["eval_loss"] for line in lines if "eval_loss" in line}
+    assert validated[4] < validated[2] < lines[0]["initial_eval_loss"] < validated[5]
+    assert plain_loss(*open_model(files["llama"]), dev).item() == pytest.approx(lines[0]["initial_eval_loss"])
+    assert plain_loss(*open_model(tmp_path / "run/best"), dev).item() == pytest.approx(validated[4])
+
+    events = EventAccumulator(str(tmp_path / "run/tensorboard")).Reload()
+    assert [event.value for event in events.Scalars("loss/training")] == pytest.approx(losses(tmp_path / "run"))
+    assert [event.step for event in events.Scalars("loss/validation")] == [0, 2, 4, 5]
+    assert (tmp_path / "run/loss.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_lora_exports_the_adapter_or_the_merged_model(command, files, tmp_path):
+    flags = f"--lora --lora-rank 2 --steps 3 --eval-data {files['dev']}"
+    succeed(2, command(flags, output="adapter"), command(f"{flags} --merge", output="merged"))
+    last, dev = metrics(tmp_path / "adapter")[-1]["eval_loss"], read_records(files["dev"])
+    base, tokenizer = open_model(files["llama"])
+    assert last < plain_loss(base, tokenizer, dev) - 0.01
+    adapted = peft.PeftModel.from_pretrained(base, tmp_path / "adapter/model")
+    assert plain_loss(adapted, tokenizer, dev).item() == pytest.approx(last)
+    assert plain_loss(*open_model(tmp_path / "merged/model"), dev).item() == pytest.approx(last)
+
+
+def test_a_remote_folder_gets_everything_and_resumes(command):
+    def job(_):
+        import fsspec
+
+        statuses = [train(command(f"--steps {steps}", output="memory://bucket/run"))[0] for steps in (2, 3)]
+        store = fsspec.filesystem("memory")
+        return statuses, store.find("bucket/run"), store.cat("bucket/run/metrics.jsonl")
+
+    [(statuses, names, lines)] = run_ranks(job, 1)
+    assert statuses == [0, 0]
+    assert [json.loads(line)["step"] for line in lines.splitlines()] == [1, 2, 3]
+    for name in ("loss.png", "model/tokenizer.json", "model/model.safetensors", "tensorboard/", "checkpoints/"):
+        assert any(f"run/{name}" in found for found in names), name
