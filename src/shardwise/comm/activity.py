@@ -5,12 +5,11 @@ import sys
 from collections.abc import Iterator, Sequence
 from types import FrameType
 
-import torch
 import torch.distributed as dist
 
 from shardwise import _torch
 
-_LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, _torch.__file__))
+_LIBRARIES = ("torch.", *(f"shardwise.{part}" for part in ("api", "checkpoint", "comm", "engine", "tensor")))
 _POINT_TO_POINT = {"send", "recv", "isend", "irecv", "send_object_list", "recv_object_list"}
 
 # Names of the groups that Shardwise made through torch.distributed.
@@ -30,10 +29,10 @@ def frames(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def user_line(frame: FrameType | None) -> str:
-    """The innermost line that is not in torch, Shardwise or the standard library."""
+    """The innermost line that is not in torch, the engine or the standard library."""
     for caller in frames(frame):
-        module = caller.f_globals.get("__name__", "").partition(".")[0]
-        if not caller.f_code.co_filename.startswith(_LIBRARIES) and module not in sys.stdlib_module_names:
+        module = f"{caller.f_globals.get('__name__')}."
+        if not module.startswith(_LIBRARIES) and module.partition(".")[0] not in sys.stdlib_module_names:
             return f"{os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno} in {caller.f_code.co_name}"
     return "an unknown line"
 

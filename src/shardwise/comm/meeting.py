@@ -56,7 +56,8 @@ class Section:
 class Meetings:
     def __init__(self, wire: Wire, watch: Watch, mailbox: Mailbox, global_rank: int) -> None:
         self.engine: Engine | None = None
-        self.deliveries = 0
+        self.current_look: int | None = None  # its number, if this rank's last round was a look
+        self._looks = 0
         self._wire, self._watch, self._mailbox, self._global_rank = wire, watch, mailbox, global_rank
         self._rounds = Rounds(wire, tally.merge)
         self._section: Section | None = None
@@ -85,6 +86,7 @@ class Meetings:
             return self._watch.others_are_away()
 
         if self._meet("look", "reading gradients", give_up=give_up) is not None:
+            self.current_look = self._looks = self._looks + 1
             return
         if self._watch.fresh_gradients or self._watch.others_have_gradients():
             raise UnsupportedError(
@@ -208,7 +210,6 @@ class Meetings:
             if self.engine is not None:
                 self.engine.deliver(result["used"])
             self._watch.fresh_gradients = False
-            self.deliveries += 1
             if verdict is not Verdict.TOGETHER or mine["kind"] not in ("write", "attempt"):
                 self._mailbox.next_epoch()  # Otherwise a section follows, and ends the epoch.
         return verdict
@@ -217,6 +218,7 @@ class Meetings:
         def over() -> bool:
             return not self._rounds.pending
 
+        self.current_look = None
         self._rounds.post(mine)
         if not self._watch.wait(over, doing, give_up, forever=forever):
             self._rounds.withdraw()

@@ -143,10 +143,11 @@ class Gathering:
     def fetch(self) -> Whole:
         """Through the mailbox."""
         grid, doing = self.sharding.grid, f"fetching the weights of {self.unit.label}"
-        flats = {
-            bucket: fetch(grid, bucket.name, bucket.flat.local, doing).to(grid.device, self._dtype(bucket))
-            for bucket in self.unit.buckets
-        }
+        with torch.inference_mode(False):
+            flats = {
+                bucket: fetch(grid, bucket.name, bucket.flat.local, doing).to(grid.device, self._dtype(bucket))
+                for bucket in self.unit.buckets
+            }
         return Whole(flats, Ticket(done=True))
 
     def pin(self, whole: Whole) -> None:

@@ -2,13 +2,9 @@
 
 Backward leaves gradients in the engine. They are delivered to `.grad` when the ranks next meet, because only then is
 it known who used which parameter. So reading `.grad` must meet whenever some rank may have run backward. A rank knows
-that of itself. One that ran no micro-batch can only guess, and takes these as signs that a new step has begun:
-
-- the gradient was cleared after the last delivery;
-- it is None, and the loop over the parameters has started again.
-
-A needless meet costs one round. A missed one is never silent: whatever is then done with gradients differs between the
-ranks, and they compare that.
+that of itself, but one that ran no micro-batch does not. Any operation on a gradient meets anyway, so the doubt is only
+about None. One meet vouches for the Nones of one loop over the parameters: it lapses when the loop starts again, when
+the ranks meet for anything else, and for a gradient that has been cleared since.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -29,14 +25,13 @@ if TYPE_CHECKING:
 def read_gradient(parameter: "ShardedParameter") -> ShardedTensor | None:
     home = parameter._shard.home
     meetings = home.meetings
-    order = parameter._slot.order
+    order, look = parameter._slot.order, meetings.current_look
     stale = home.team.watch.fresh_gradients
-    if parameter._gradient is None and not stale:
-        restarted = home.last_look >= (meetings.deliveries, order) and parameter.requires_grad
-        stale = restarted or parameter._cleared_at == meetings.deliveries
+    if parameter._gradient is None and not stale and parameter.requires_grad:
+        stale = look is None or parameter._cleared_at == look or (home.last_read[0] == look and home.last_read[1] >= order)
     if stale and meetings.section is None:
         _look(meetings)
-    home.last_look = meetings.deliveries, order
+    home.last_read = meetings.current_look, order
     return parameter._gradient
 
 
@@ -52,7 +47,7 @@ def write_gradient(parameter: "ShardedParameter", value: torch.Tensor | None) ->
     meetings = shard.home.meetings
     if value is not (old := read_gradient(parameter)) and old is not None:
         meetings.note(f"cleared {old._shard.name}", cleared=1)
-        parameter._gradient, parameter._cleared_at = None, meetings.deliveries
+        parameter._gradient, parameter._cleared_at = None, meetings.current_look
     if value is None or value is old:
         return
     if isinstance(value, ShardedTensor) and lines_up(value, parameter) and value._shard.slot is None:
@@ -65,7 +60,8 @@ def write_gradient(parameter: "ShardedParameter", value: torch.Tensor | None) ->
     else:
         # A plain tensor, from autograd.grad say, is this rank's gradient, and is averaged like any other.
         parameter._slot.contribute(value.detach())
-        parameter._cleared_at = meetings.deliveries
+        parameter._cleared_at = meetings.current_look
+        shard.home.team.watch.fresh_gradients |= not parameter.requires_grad
 
 
 def _check(parameter: "ShardedParameter", value: torch.Tensor) -> None:

@@ -38,6 +38,8 @@ class _Step:
         self._optimizer, self._parameters = optimizer, parameters
         self._homes: list[Home] = list(dict.fromkeys(parameter._shard.home for parameter in parameters))
         grids: dict[Meetings, Grid] = {home.meetings: home.grid for home in self._homes}
+        in_files = [home for home in self._homes if getattr(home, "keep_state", None)]
+        self._in_files = [p for p in parameters if p._shard.home in in_files] if in_files else []
         # Inside another optimizer's step, the section is already open.
         self._grids = {meetings: grid for meetings, grid in grids.items() if meetings.section is None}
 
@@ -57,8 +59,16 @@ class _Step:
         for parameter in self._parameters:
             if state := optimizer.state.get(parameter):
                 _shard_state(parameter, state)
+        for parameter in self._in_files:
+            if type(state := optimizer.state[parameter]) is dict:
+                optimizer.state[parameter] = _StateInFiles(state)
 
     def end(self) -> None:
+        for parameter in self._in_files:
+            if isinstance(state := self._optimizer.state.pop(parameter, None), _StateInFiles):
+                state = dict(state)
+            if state != {}:
+                self._optimizer.state[parameter] = state
         shards: defaultdict[Home, list[Shard]] = defaultdict(list)
         for parameter in self._parameters:
             if isinstance(state := self._optimizer.state.get(parameter), dict):
@@ -76,6 +86,20 @@ class _Step:
         for meetings, grid in self._grids.items():
             loss = _average(loss, meetings, grid)
         return loss
+
+
+class _StateInFiles(dict[str, Any]):
+    """A parameter's state during a step, under `offload=folder`. Each tensor moves to a file as soon as it is made."""
+
+    def __init__(self, state: dict[str, Any]) -> None:
+        for key, value in state.items():
+            self[key] = value
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if type(value) is ShardedTensor and value._shard.slot is None:
+            if keep := getattr(value._shard.home, "keep_state", None):
+                value._shard.local = keep(value._shard.local)
+        super().__setitem__(key, value)
 
 
 _steps: list[_Step] = []

@@ -19,7 +19,7 @@ _OWN_ATTRIBUTES = ("_shard", "_claim", "_view", "_slot", "_gradient", "_cleared_
 class ShardedParameter(ShardedTensor, nn.Parameter):
     _slot: Slot
     _gradient: ShardedTensor | None
-    _cleared_at: int  # the number of deliveries that had been made
+    _cleared_at: int | None  # the look that was current
     _had_graph: bool
 
     grad = _grad = property(ledger.read_gradient, ledger.write_gradient)  # type: ignore[assignment]
@@ -61,7 +61,7 @@ def shard_in_place(parameter: nn.Parameter, shard: Shard, claim: Claim) -> Shard
 
 def _adopt(parameter: Any, shard: Shard, claim: Claim) -> ShardedParameter:
     assert shard.slot is not None
-    state = shard, claim, None, shard.slot, None, shard.home.meetings.deliveries, False
+    state = shard, claim, None, shard.slot, None, shard.home.meetings.current_look, False
     vars(parameter).update(zip(_OWN_ATTRIBUTES, state, strict=True))
     shard.slot.belongs_to(parameter)
     if parameter.is_floating_point() or parameter.is_complex():
