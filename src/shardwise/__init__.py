@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from shardwise.checkpoint.load import load
     from shardwise.checkpoint.save import save
     from shardwise.checkpoint.series import Checkpoints
+    from shardwise.engine.deferred import deferred_init
     from shardwise.engine.gathered import gathered, no_sync
     from shardwise.engine.report import report
     from shardwise.loader import Loader
@@ -29,6 +30,7 @@ __all__ = [
     "Precision",
     "ShardedTensor",
     "ShardwiseError",
+    "deferred_init",
     "export",
     "full_state_dict",
     "gathered",
@@ -45,6 +47,7 @@ _MODULES = {
     "Loader": "loader",
     "Precision": "planning.precision",
     "ShardedTensor": "tensor.sharded",
+    "deferred_init": "engine.deferred",
     "export": "checkpoint.export",
     "full_state_dict": "checkpoint.full",
     "gathered": "engine.gathered",

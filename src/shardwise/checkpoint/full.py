@@ -1,5 +1,7 @@
 """Whole, plain state dicts."""
 
+import json
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -7,23 +9,91 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
+from shardwise import _torch
+from shardwise.checkpoint.entries import ModelView
+from shardwise.checkpoint.ranks import Channel, on_every_rank, ranks_of, stage_ranks
+from shardwise.checkpoint.shards import identity, whole
+from shardwise.checkpoint.tensorfile import bytes_of
+from shardwise.checkpoint.values import Json, Stored, decode, dtype_name, dtype_named, encode, map_leaves
+from shardwise.comm.team import Team
+from shardwise.errors import UnsupportedError, UsageError
+from shardwise.tensor import ShardedTensor
+
+_DOING = "gathering the stages of a pipeline"
+
 
 def full_state_dict(model_or_optimizer: nn.Module | Optimizer, *, rank0_only: bool = False) -> dict[str, Any]:
-    """Return the state dict in torch's own layout, as plain CPU tensors that share no memory with the original."""
-    keep = not (rank0_only and dist.is_initialized() and dist.get_rank() != 0)
+    """The state dict that one process would have: plain CPU tensors, which share no memory with the live ones.
 
-    def copy(value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
+    It loads into a plain model or optimizer. Keys have no wrapper's prefix, and tied weights stay tied. With
+    `rank0_only`, the other ranks keep nothing and get `{}`. It is fastest when every rank calls it, and for a
+    pipeline or a model of PyTorch's FSDP every rank must.
+    """
+    source = model_or_optimizer
+    if not isinstance(source, nn.Module | Optimizer):
+        raise UsageError(f"expected a model or an optimizer, not a {type(source).__name__}")
+    first = (ranks_of({"": source}) or (0,))[0]
+    keep = not (rank0_only and dist.is_initialized() and dist.get_rank() != first)
+    if isinstance(source, Optimizer):
+        if any(_torch.is_fsdp1_parameter(p) for group in source.param_groups for p in group["params"]):
+            raise UnsupportedError("an FSDP1 optimizer needs its model: use FSDP.optim_state_dict, or shardwise.save")
+        return _gathered(source.state_dict(), keep, tied=False)
+    view = ModelView(source, full=True)
+    if (ranks := stage_ranks(source)) is not None:
+        with Team.join(ranks) as team:
+            state = _all_stages(team, _gathered(view.state, keep=True, tied=True), rank0_only)
+    else:
+        state = _gathered(view.state, keep, tied=True)
+    return view.as_state_dict(state) if keep else {}
+
+
+def _gathered(state: dict[str, Any], keep: bool, tied: bool) -> dict[str, Any]:
+    copies: dict[Hashable, torch.Tensor | None] = {}
+
+    def gather(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        key = identity(value) if tied and value.layout == torch.strided else len(copies)
+        if key not in copies:
             tensor = whole(value)
-            return tensor.to("cpu", copy=True) if keep else None
-        if isinstance(value, dict):
-            return {key: copy(item) for key, item in value.items()}
-        return type(value)(map(copy, value)) if type(value) in (list, tuple) else value
+            copies[key] = tensor.to("cpu", copy=not isinstance(value, ShardedTensor)) if keep else None
+        return copies[key]
 
-    state: dict[str, Any] = copy(model_or_optimizer.state_dict())
-    return state if keep else {}
+    gathered: dict[str, Any] = map_leaves(gather, state)
+    return gathered if keep else {}
 
 
-def whole(tensor: Any) -> torch.Tensor:
-    result: torch.Tensor = tensor.full() if hasattr(tensor, "full") else tensor.detach()
-    return result
+def _all_stages(team: Team, own: dict[str, Any], rank0_only: bool) -> dict[str, Any]:
+    """The union of the ranks' state dicts, in order of rank. A key is the lowest holder's."""
+    tensors: dict[str, torch.Tensor] = {}
+
+    def refer(value: Any, path: str) -> Json | None:
+        if not isinstance(value, torch.Tensor):
+            return None
+        tensors[key := json.dumps([path, dtype_name(value.dtype), value.shape])] = value
+        return {"$tensor": key}
+
+    trees = on_every_rank(team, _DOING, lambda: encode(own, "", refer))
+    channel, receivers = Channel(team), range(1 if rank0_only else team.size)
+    union: dict[str, Any] = {}
+    for owner, tree in enumerate(trees):
+
+        def carry(leaf: Any, owner: int = owner) -> Any:
+            if not isinstance(leaf, Stored):
+                return leaf
+            if owner == team.rank:
+                for peer in receivers:
+                    if peer != owner:
+                        channel.send(peer, bytes_of(tensors[leaf.key]), _DOING)
+                return tensors[leaf.key]
+            return _receive(channel, owner, leaf.key) if team.rank in receivers else None
+
+        union.update({key: map_leaves(carry, value) for key, value in decode(tree).items() if key not in union})
+    return union
+
+
+def _receive(channel: Channel, owner: int, key: str) -> torch.Tensor:
+    _, dtype, shape = json.loads(key)
+    tensor = torch.empty(shape, dtype=dtype_named(dtype), device="cpu")
+    bytes_of(tensor)[:] = channel.receive(owner, _DOING)
+    return tensor

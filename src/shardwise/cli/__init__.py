@@ -15,7 +15,12 @@ import typer
 
 from shardwise.errors import ShardwiseError
 
-COMMANDS: list[str] = [
+COMMANDS = [
+    "train",
+    "inspect",
+    "verify",
+    "export",
+    "convert",
 ]
 
 

@@ -1,0 +1,1 @@
+"""Convert other libraries' checkpoints, in one process and a tensor at a time."""

@@ -1,0 +1,163 @@
+"""Load a checkpoint. Nothing live changes until every rank has matched its keys and verified all that it will read."""
+
+import os
+import warnings
+from collections.abc import Callable, MutableMapping
+from typing import Any
+
+import torch
+
+from shardwise.checkpoint import background, random_state
+from shardwise.checkpoint import manifest as manifests
+from shardwise.checkpoint.entries import check_state
+from shardwise.checkpoint.errors import CheckpointError, DamagedError, Mismatch, MismatchError
+from shardwise.checkpoint.matching import Fill, Plan, Restore, Unbuilt
+from shardwise.checkpoint.ranks import on_every_rank, on_first_rank, team_for
+from shardwise.checkpoint.reader import Block, Reader
+from shardwise.checkpoint.relay import relay
+from shardwise.checkpoint.storage import Location, open_folder
+from shardwise.checkpoint.values import Json, map_leaves
+from shardwise.comm.team import Team
+from shardwise.errors import ShardwiseError, UsageError
+from shardwise.tensor import pieces
+
+
+def load(path: Location, state: MutableMapping[str, Any], *, strict: bool = True) -> Mismatch:
+    """Fill `state` in place from the checkpoint at `path`, saved at any world size. Every rank calls this.
+
+    Plain values in `state` are replaced. Top-level entries that `state` does not name are skipped. Random state is
+    restored if the world size is the same, and `state` has an optimizer or names every entry.
+
+    Damage raises, and so does a key that is missing, extra or of another shape, leaving `state` as it was. With
+    `strict=False` such keys are skipped, and returned as `.missing`, `.unexpected` and `.incompatible`.
+    """
+    check_state(state)
+    with team_for(state) as team:
+        return load_with(team, path, state, strict)
+
+
+def load_with(team: Team, path: Location, state: MutableMapping[str, Any], strict: bool) -> Mismatch:
+    if not isinstance(state, MutableMapping):
+        raise UsageError(f"load fills the state in place, so it must be a dict, not a {type(state).__name__}")
+    background.wait()
+    with _open(team, path, doing := f"loading the checkpoint {os.fspath(path).rstrip('/')}") as reader:
+        return _Load(team, reader, doing).run(state, strict)
+
+
+def _open(team: Team, path: Location, doing: str) -> Reader:
+    """Rank 0's manifest counts. Another rank may see none, or an older one, on a disk of its own."""
+    folder, data = open_folder(path), b""
+
+    def read() -> str:
+        nonlocal data
+        try:
+            data = manifests.read(folder)
+        except DamagedError:
+            if team.rank == 0:
+                raise
+        return manifests.checksum(data)
+
+    if len(set(on_every_rank(team, doing, read))) > 1:
+        data = on_first_rank(team, doing, lambda: data.decode("latin-1")).encode("latin-1")
+    return Reader(path, manifests.parse(data, folder.url(manifests.NAME)))
+
+
+class _Load:
+    def __init__(self, team: Team, reader: Reader, doing: str) -> None:
+        self._team, self._reader, self._doing = team, reader, doing
+        self._restore_random: Callable[[], None] = lambda: None
+
+    def run(self, state: MutableMapping[str, Any], strict: bool) -> Mismatch:
+        mismatch = _combine(self._all(lambda: self._match(state)))
+        if strict and mismatch:
+            raise MismatchError(f"{self._reader.folder} does not fit this state, so nothing was loaded: {mismatch}")
+        self._verify()
+        self._all(lambda: self._fill(self._plan.new_fills))
+        self._restore_objects()
+        try:
+            self._all(self._restore_the_rest)
+        except CheckpointError as error:
+            raise CheckpointError(f"the state is partly loaded: {error}") from error
+        if self._plan.shared_from_rank0 and self._team.rank == 0:
+            warnings.warn(
+                f"{', '.join(self._plan.shared_from_rank0)} differed between the {self._reader.manifest.world_size} "
+                f"ranks that saved it. With {self._team.size} now, every rank has rank 0's",
+                stacklevel=4,
+            )
+        return mismatch
+
+    def _all(self, action: Callable[[], Json]) -> list[Json]:
+        return on_every_rank(self._team, self._doing, action)
+
+    def _match(self, state: MutableMapping[str, Any]) -> Json:
+        manifest = self._reader.manifest
+        rank = self._team.rank if self._team.size == manifest.world_size else None
+        self._plan = Plan(self._reader, state, rank)
+        if rank is not None and manifest.random and self._plan.resumes:
+            self._restore_random = random_state.restorer(manifest.random[rank])
+        return vars(self._plan.mismatch)
+
+    def _verify(self) -> None:
+        reader, team = self._reader, self._team
+        fills = self._plan.new_fills + self._plan.live_fills
+        needed: set[Block] = {block for key, shard in fills for block in reader.blocks(key, shard.region)}
+        # Between them the ranks look at every file, needed or not.
+        files = {block.file for block in needed}.union(range(team.rank, len(reader.manifest.files), team.size))
+        absent = self._all(lambda: reader.absent_files(files))
+        if any(absent):
+            relay(team, reader, needed, absent, self._doing)
+        # A disk is read again, from the system's cache. A download is kept.
+        self._all(lambda: reader.verify(needed, hold=not reader.folder.local))
+
+    def _fill(self, fills: list[Fill]) -> None:
+        with torch.no_grad():
+            for key, shard in fills:
+                self._reader.read_into(key, shard.region, shard.data)
+
+    def _restore_objects(self) -> None:
+        """These may refuse what was saved, so they go first, while everything can still be put back."""
+        begun: list[Restore] = []
+
+        def restore() -> None:
+            for each in self._plan.restores:
+                if each.undo is not None:
+                    begun.append(each)
+                    try:
+                        each.apply(each.value)
+                    except Exception as error:
+                        problem = f"{each.path} refused what {self._reader.folder} holds for it"
+                        raise MismatchError(f"{problem}, so nothing was loaded: {_describe(error)}") from error
+
+        try:
+            self._all(restore)
+        except MismatchError:
+            for each in reversed(begun):
+                each.undo()  # type: ignore[misc]
+            raise
+
+    def _restore_the_rest(self) -> None:
+        restores = [each for each in self._plan.restores if each.undo is None]
+        with pieces.together(self._doing, self._plan.edited):
+            self._fill(self._plan.live_fills)
+            values = [map_leaves(_built, each.value) for each in restores]
+        for each, value in zip(restores, values, strict=True):
+            each.apply(value)
+        self._restore_random()
+
+
+def _built(leaf: Any) -> Any:
+    return leaf.build() if isinstance(leaf, Unbuilt) else leaf
+
+
+def _describe(error: Exception) -> str:
+    return str(error) if isinstance(error, ShardwiseError) else f"{type(error).__name__}: {error}"
+
+
+def _combine(found: list[Json]) -> Mismatch:
+    """A saved key is unexpected only if no rank has it: the stages of a pipeline hold different ones."""
+    nowhere = set.intersection(*(set(each["unexpected"]) for each in found))
+    return Mismatch(
+        missing=list(dict.fromkeys(key for each in found for key in each["missing"])),
+        unexpected=[key for key in found[0]["unexpected"] if key in nowhere],
+        incompatible={key: reason for each in found for key, reason in each["incompatible"].items()},
+    )

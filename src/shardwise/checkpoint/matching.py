@@ -1,0 +1,309 @@
+"""Match a live state with a saved one, and work out what loading would do, without changing anything."""
+
+import copy
+from collections.abc import Callable, Hashable, MutableMapping, MutableSequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from shardwise.checkpoint.entries import UNOWNED, ModelView, OptimizerView, find_entries, kind_of
+from shardwise.checkpoint.errors import Mismatch
+from shardwise.checkpoint.reader import Reader
+from shardwise.checkpoint.shards import (
+    Shard,
+    blank_like,
+    check_storable,
+    identity,
+    is_distributed,
+    local_part,
+    replicated_beside,
+    shards_of,
+)
+from shardwise.checkpoint.tensorfile import bytes_of
+from shardwise.checkpoint.values import Stored, children, dtype_name, join, leaves, map_leaves, rebuild
+from shardwise.errors import UsageError
+
+Assign = Callable[[Any], None]
+
+
+class Fill(NamedTuple):
+    key: str
+    shard: Shard
+
+
+@dataclass(frozen=True)
+class Unbuilt:
+    """A new tensor whose pieces are filled first, and wrapped afterwards."""
+
+    build: Callable[[], torch.Tensor]
+
+
+@dataclass
+class Restore:
+    """Hand `value` to its owner. `undo` puts back what was there, for owners that may refuse."""
+
+    path: str
+    apply: Assign
+    value: Any
+    undo: Callable[[], None] | None = None
+
+
+class Plan:
+    def __init__(self, reader: Reader, state: MutableMapping[str, Any], rank: int | None) -> None:
+        """`rank` is None if the world size has changed."""
+        self.mismatch = Mismatch()
+        self.new_fills: list[Fill] = []  # Of memory that nothing live refers to.
+        self.live_fills: list[Fill] = []
+        self.edited: list[torch.Tensor] = []
+        self.restores: list[Restore] = []
+        self.shared_from_rank0: list[str] = []
+        self._reader, self._manifest, self._rank = reader, reader.manifest, rank
+        self._filled: dict[Hashable, str] = {}
+        entries = find_entries(state)
+        self._models = {path: ModelView(value) for path, value in entries.items() if kind_of(value) == "model"}
+        saved = self._manifest.saved_state(rank)
+        self.resumes = saved.keys() <= state.keys() or "optimizer" in map(kind_of, entries.values())
+        self._container("", state, {key: value for key, value in saved.items() if key in state}, None)
+
+    def _visit(self, path: str, live: Any, saved: Any, assign: Assign | None) -> None:
+        kind = kind_of(live)
+        if kind in ("model", "optimizer") and not self._is_like(kind, saved):
+            self.mismatch.incompatible[path] = f"what was saved under this name is no {kind}"
+        elif kind == "model":
+            self._model(path, self._models[path], saved)
+        elif kind == "optimizer":
+            self._optimizer(path, OptimizerView(live, self._models), saved)
+        elif kind is not None:
+            self._object(path, live, saved)
+        elif isinstance(live, torch.Tensor):
+            self._fill(path, live, saved)
+        elif any(kind_of(leaf) or isinstance(leaf, torch.Tensor) for leaf in leaves(live)):
+            self._container(path, live, saved, assign)
+        elif assign is not None:
+            self.restores.append(Restore(path, partial(_replace, live, assign), self._new(path, saved)))
+
+    @staticmethod
+    def _is_like(kind: str, saved: Any) -> bool:
+        is_optimizer = isinstance(saved, dict) and saved.keys() >= {"state", "param_groups"}
+        return isinstance(saved, dict) and is_optimizer == (kind == "optimizer")
+
+    def _container(self, path: str, live: Any, saved: Any, assign: Assign | None) -> None:
+        items, saved_items = children(live) or {}, children(saved)
+        if saved_items is None:
+            self.mismatch.incompatible[path] = f"what was saved under this name is no {type(live).__name__}"
+            return
+
+        def set_item(key: Any, value: Any) -> None:
+            items[key] = value
+            if isinstance(live, MutableMapping | MutableSequence):
+                live[key] = value
+            elif assign is not None:
+                assign(rebuild(live, items))
+
+        for key in self._common(path, items, saved_items):
+            self._visit(join(path, key), items[key], saved_items[key], partial(set_item, key))
+
+    def _common(self, path: str, live: dict[Any, Any], saved: dict[Any, Any]) -> list[Any]:
+        self.mismatch.missing += [join(path, key) for key in live if key not in saved]
+        self.mismatch.unexpected += [join(path, key) for key in saved if key not in live]
+        return [key for key in live if key in saved]
+
+    def _model(self, path: str, view: ModelView, saved: dict[str, Any]) -> None:
+        state = dict(view.state)
+        for key in self._common(path, state, saved):
+            if isinstance(state[key], torch.Tensor) and not key.endswith("_extra_state"):
+                self._fill(join(path, key), state[key], saved[key])
+            else:
+                state[key] = self._new(join(path, key), saved[key], state[key])
+        self.restores.append(Restore(path, view.restore, state))
+
+    def _object(self, path: str, live: Any, saved: Any) -> None:
+        is_generator = kind_of(live) == "generator"
+        apply = live.set_state if is_generator else getattr(live, "load_state_dict", None)
+        if apply is None:
+            raise UsageError(f"cannot load {path}: a {type(live).__name__} has no load_state_dict()")
+        if self._rank is None and self._differed(path, saved):
+            if is_generator:
+                return  # Rank 0's stream would give every rank the same numbers.
+            self.shared_from_rank0.append(path)
+        before = live.get_state() if is_generator else live.state_dict()
+        restore = Restore(path, apply, self._new(path, saved, before))
+        if not any(map(is_distributed, leaves(before))):
+            restore.undo = partial(apply, map_leaves(_copy, before))
+        self.restores.append(restore)
+
+    def _differed(self, path: str, saved: Any) -> bool:
+        tensors = (leaf.key for leaf in leaves(saved) if isinstance(leaf, Stored))
+        return "by_rank" in self._manifest.entries.get(path, {}) or not self._manifest.differing_keys.isdisjoint(
+            tensors
+        )
+
+    def _optimizer(self, path: str, view: OptimizerView, saved: dict[str, Any]) -> None:
+        names = self._saved_names(path, view, saved)
+        described = self._manifest.entries.get(path, {})
+        state = dict(view.state["state"])
+        for name, saved_name in names.items():
+            parameter, where = view.parameters[name], join(join(path, "state"), name)
+            dtype, shape = described.get("parameters", {}).get(saved_name, (None, parameter.shape))
+            if tuple(shape) != parameter.shape:
+                self.mismatch.incompatible[where] = _shapes(shape, parameter)
+            elif saved_name not in saved["state"]:
+                state.pop(name, None)
+            elif not isinstance(saved["state"][saved_name], dict):
+                self.mismatch.incompatible[where] = "what was saved for it is not a dict"
+            elif self._is_loadable(where, saved["state"][saved_name]):
+                state[name] = self._parameter_state(
+                    where, saved["state"][saved_name], state.get(name), parameter, dtype
+                )
+        groups = [self._group(path, index, view, saved, names) for index in range(len(view.state["param_groups"]))]
+        others = {key: value for key, value in saved.items() if key not in ("state", "param_groups")}
+        kept = {key: value for key, value in view.state.items() if key != UNOWNED}
+        value = {**kept, **self._new(path, others, view.state), "state": state, "param_groups": groups}
+        self.restores.append(Restore(path, view.restore, value))
+
+    def _saved_names(self, path: str, view: OptimizerView, saved: dict[str, Any]) -> dict[str, Any]:
+        """Parameters pair by name. One that has no name on either side pairs by position."""
+        in_order = [name for group in saved["param_groups"] for name in group["params"]]
+        known, names = set(in_order), {}
+        for index, name in enumerate(view.parameters):
+            choices = [name, *view.other_names.get(name, ())]
+            if index < len(in_order) and (_is_unnamed(name) or _is_unnamed(in_order[index])):
+                choices.append(in_order[index])
+            if found := [choice for choice in choices if choice in known]:
+                names[name] = found[0]
+            else:
+                self.mismatch.missing.append(join(join(path, "state"), name))
+        paired = set(names.values())
+        self.mismatch.unexpected += [join(join(path, "state"), name) for name in in_order if name not in paired]
+        return names
+
+    def _group(self, path: str, index: int, view: OptimizerView, saved: Any, names: dict[str, Any]) -> dict[str, Any]:
+        """A group takes the settings that its parameters had, whichever group that was."""
+        live: dict[str, Any] = view.state["param_groups"][index]
+        where, members = f"{path}/param_groups/[{index}]", [names[name] for name in live["params"] if name in names]
+        groups = saved["param_groups"]
+        sources = [group for group in groups if not set(group["params"]).isdisjoint(members)]
+        if not live["params"]:
+            sources = [group for group in groups[index:] + groups if not group["params"]][:1] or groups[index:][:1]
+        if not sources:
+            return live
+        if any(_differ(sources[0], other) for other in sources[1:]):
+            self.mismatch.incompatible[where] = "its parameters were saved in groups with different settings"
+            return live
+        saved_type = self._manifest.entries.get(path, {}).get("type", type(view.optimizer).__name__)
+        lacking = [key for key in getattr(view.optimizer, "defaults", {}) if key not in sources[0]]
+        if lacking and saved_type != type(view.optimizer).__name__:
+            self.mismatch.incompatible[where] = f"it was saved by {saved_type}, which has no {', '.join(lacking)}"
+            return live
+        own = {"params"} if "param_names" not in live and sources[0]["params"] == members else {"params", "param_names"}
+        return live | self._new(where, {key: value for key, value in sources[0].items() if key not in own}, live)
+
+    def _parameter_state(self, path: str, saved: Any, live: Any, parameter: torch.Tensor, dtype: str | None) -> Any:
+        return {
+            key: self._state_tensor(join(path, key), value, (live or {}).get(key), parameter, dtype)
+            for key, value in saved.items()
+        }
+
+    def _state_tensor(self, path: str, saved: Any, live: Any, parameter: torch.Tensor, saved_as: str | None) -> Any:
+        if not isinstance(saved, Stored) or saved.numpy or not self._manifest.tensors[self._key(saved)].shape:
+            return self._new(path, saved, live)
+        key = self._key(saved)
+        record = self._manifest.tensors[key]
+        # State that had its parameter's dtype follows the parameter's.
+        dtype = parameter.dtype if dtype_name(record.dtype) == saved_as else record.dtype
+        if isinstance(live, torch.Tensor) and (live.shape, live.dtype) == (record.shape, dtype):
+            self._fill(path, live, saved)
+            return live
+        if record.shape != parameter.shape:
+            return Unbuilt(partial(replicated_beside, parameter, self._new(path, saved)))
+        shards, build = blank_like(parameter, dtype)
+        self.new_fills += [Fill(key, shard) for shard in shards]
+        self.edited.append(local_part(parameter))
+        return Unbuilt(build)
+
+    def _new(self, path: str, saved: Any, live: Any = None) -> Any:
+        """The saved value with new tensors, each on the device of its live twin. Split tensors are filled in place."""
+        if (items := children(saved)) is not None:
+            twins = children(live) or {}
+            return rebuild(
+                saved, {key: self._new(join(path, key), item, twins.get(key)) for key, item in items.items()}
+            )
+        if not isinstance(saved, Stored):
+            return saved
+        if is_distributed(live):
+            self._fill(path, live, saved)
+            return live
+        record = self._manifest.tensors[self._key(saved)]
+        device = live.device if isinstance(live, torch.Tensor) and not (saved.numpy or live.is_meta) else "cpu"
+        tensor = torch.empty(record.shape, dtype=record.dtype, device=device)
+        self.new_fills += [Fill(self._key(saved), shard) for shard in shards_of(tensor)]
+        return tensor.numpy() if saved.numpy else tensor
+
+    def _fill(self, path: str, live: torch.Tensor, saved: Any) -> None:
+        check_storable(live, path)
+        if not isinstance(saved, Stored):
+            self.mismatch.incompatible[path] = f"saved as a {type(saved).__name__}, not a tensor"
+            return
+        key = self._key(saved)
+        record = self._manifest.tensors[key]
+        if record.shape != live.shape:
+            self.mismatch.incompatible[path] = _shapes(record.shape, live)
+        elif _category(record.dtype) != _category(live.dtype):
+            self.mismatch.incompatible[path] = f"saved as {record.dtype}, but is {live.dtype} here"
+        elif (twin := self._filled.get(identity(live))) is not None:
+            if twin != key and not self._hold_the_same(twin, key):
+                self.mismatch.incompatible[path] = (
+                    f"it is tied to {twin} here, but the two were saved with other values"
+                )
+        elif self._is_loadable(path, saved):
+            self._filled[identity(live)] = key
+            self.live_fills += [Fill(key, shard) for shard in shards_of(live)]
+            self.edited.append(local_part(live))
+
+    def _is_loadable(self, path: str, saved: Any) -> bool:
+        if self._rank is None and self._manifest.differing_keys and self._differed(path, saved):
+            world = self._manifest.world_size
+            self.mismatch.incompatible[path] = f"it differed between the ranks that saved it, so it needs {world} ranks"
+            return False
+        return True
+
+    def _hold_the_same(self, key: str, other: str) -> bool:
+        return bytes(bytes_of(self._reader.read(key))) == bytes(bytes_of(self._reader.read(other)))
+
+    def _key(self, saved: Stored) -> str:
+        own = f"{saved.key}@{self._rank}"
+        return own if own in self._manifest.tensors else saved.key
+
+
+def _replace(live: Any, assign: Assign, value: Any) -> None:
+    """A dict or a list keeps its identity, for others who refer to it."""
+    if isinstance(live, dict) and isinstance(value, dict):
+        live.clear()
+        live.update(value)
+    elif isinstance(live, list) and isinstance(value, list):
+        live[:] = value
+    else:
+        assign(value)
+
+
+def _copy(leaf: Any) -> Any:
+    return leaf.detach().clone() if isinstance(leaf, torch.Tensor) else copy.deepcopy(leaf)
+
+
+def _is_unnamed(name: Any) -> bool:
+    return not isinstance(name, str) or name.startswith("#")
+
+
+def _differ(group: dict[str, Any], other: dict[str, Any]) -> bool:
+    settings = (group.keys() | other.keys()) - {"params", "param_names"}
+    return any(group.get(key) != other.get(key) for key in settings)
+
+
+def _category(dtype: torch.dtype) -> tuple[bool, bool]:
+    return dtype.is_floating_point, dtype.is_complex
+
+
+def _shapes(saved: Any, live: torch.Tensor) -> str:
+    return f"saved with shape {tuple(saved)}, but has shape {tuple(live.shape)} here"

@@ -1,0 +1,133 @@
+"""The ranks that save or load together, and how one rank's failure becomes every rank's."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, suppress
+from datetime import timedelta
+from typing import Any, Protocol
+
+import torch
+import torch.distributed as dist
+
+from shardwise.checkpoint.entries import find_entries, kind_of
+from shardwise.checkpoint.errors import CheckpointError, DamagedError, MismatchError
+from shardwise.checkpoint.shards import is_dtensor
+from shardwise.checkpoint.values import Json, leaves
+from shardwise.comm.team import Team
+from shardwise.comm.wire import private_gloo
+from shardwise.errors import RankError, ShardwiseError, UnsupportedError, UsageError
+from shardwise.tensor import ShardedTensor, pieces
+
+_ERRORS = {kind.__name__: kind for kind in (DamagedError, MismatchError, UsageError, UnsupportedError)}
+
+
+class Peers(Protocol):
+    rank: int
+    size: int
+    ranks: tuple[int, ...]
+
+    def share(self, label: str, value: Any) -> list[Any]: ...
+
+
+def stage_ranks(module: torch.nn.Module) -> tuple[int, ...] | None:
+    """For one stage of a pipeline, the ranks that hold the whole model between them."""
+    spans = (vars(inner).get("_shardwise_ranks") for inner in module.modules())
+    return next((tuple(ranks) for ranks in spans if ranks is not None), None)
+
+
+def team_for(state: Any) -> AbstractContextManager[Team]:
+    """All ranks, unless everything that is split in this state is split over the same smaller set."""
+    return Team.join(ranks_of(state))
+
+
+def ranks_of(state: Any) -> tuple[int, ...] | None:
+    entries = find_entries(state).values()
+    spans = {ranks for entry in entries if kind_of(entry) == "model" and (ranks := stage_ranks(entry))}
+    if not spans:
+        tensors = list(_tensors(state, list(entries)))
+        if any(map(is_dtensor, tensors)):
+            return None
+        spans = {tuple(pieces.team_of(tensor).ranks) for tensor in tensors if isinstance(tensor, ShardedTensor)}
+    return spans.pop() if len(spans) == 1 else None
+
+
+def _tensors(state: Any, entries: list[Any]) -> Iterator[Any]:
+    yield from leaves(state)
+    for entry in entries:
+        if kind_of(entry) == "model":
+            yield from entry.parameters()
+        elif kind_of(entry) == "optimizer":
+            yield from (parameter for group in entry.param_groups for parameter in group["params"])
+
+
+def on_every_rank(peers: Peers, doing: str, action: Callable[[], Json]) -> list[Json]:
+    """Run `action` and share its result. If it fails on any rank, every rank raises the same error."""
+    cause = None
+    try:
+        outcome = {"value": action()}
+    except RankError:
+        raise
+    except Exception as error:
+        cause, ours = error, isinstance(error, ShardwiseError)
+        message = str(error) if ours else f"{type(error).__name__} while {doing}: {error}"
+        outcome = {"error": [type(error).__name__ if ours else "", message]}
+    outcomes = peers.share(doing, outcome)
+    failed = [(rank, *each["error"]) for rank, each in zip(peers.ranks, outcomes, strict=True) if "error" in each]
+    if failed:
+        rank, kind, message = failed[0]
+        where = f" (on rank {rank})" if len(failed) < peers.size else ""
+        raise _ERRORS.get(kind, CheckpointError)(message + where) from cause
+    return [each["value"] for each in outcomes]
+
+
+def on_first_rank(peers: Peers, doing: str, action: Callable[[], Json]) -> Json:
+    return on_every_rank(peers, doing, action if peers.rank == 0 else lambda: None)[0]
+
+
+class Channel:
+    """A line between a team's ranks that carries bytes, and that any one thread may use. Every rank makes it."""
+
+    def __init__(self, team: Team) -> None:
+        self.rank, self.size, self.ranks = team.rank, team.size, team.ranks
+        self._timeout = timedelta(seconds=team.watch.timeout)
+        if self.size > 1:
+            number = on_first_rank(team, "opening a channel", lambda: team.store.add("channels", 1))
+            self._group = private_gloo(dist.PrefixStore(f"channel{number}", team.store), self.rank, self.size)
+
+    def send(self, peer: int, data: bytes | memoryview, doing: str) -> None:
+        for part in filter(None, (len(data).to_bytes(8, "little"), data)):
+            self._transfer(self._group.send, peer, bytearray(part), doing)
+
+    def receive(self, peer: int, doing: str) -> bytearray:
+        size = int.from_bytes(self._transfer(self._group.recv, peer, bytearray(8), doing), "little")
+        return self._transfer(self._group.recv, peer, bytearray(size), doing) if size else bytearray()
+
+    def share(self, label: str, value: Any) -> list[Any]:
+        """As `Team.share`, by way of rank 0."""
+        if self.rank:
+            self.send(0, json.dumps(value).encode(), label)
+            reply = json.loads(self.receive(0, label))
+        else:
+            try:
+                reply = {"values": [value, *(json.loads(self.receive(peer, label)) for peer in range(1, self.size))]}
+            except RankError as error:
+                reply = {"fault": str(error)}
+                # A rank cannot hear the reply until its own message has been taken.
+                for peer in range(self._last_peer + 1, self.size):
+                    with suppress(RankError):
+                        self.receive(peer, label)
+            text = json.dumps(reply).encode()
+            for peer in range(1, self.size):
+                with suppress(RankError):  # The next share finds it.
+                    self.send(peer, text, label)
+        if "fault" in reply:
+            raise RankError(reply["fault"])
+        return list(reply["values"])
+
+    def _transfer(self, begin: Any, peer: int, data: bytearray, doing: str) -> bytearray:
+        self._last_peer = peer
+        try:
+            begin([torch.frombuffer(data, dtype=torch.uint8)], peer, 0).wait(self._timeout)
+        except RuntimeError as error:
+            raise RankError(f"rank {self.ranks[peer]} died or stopped answering while {doing}") from error
+        return data

@@ -1,0 +1,123 @@
+"""Save a checkpoint.
+
+1. The ranks describe what they hold, and so agree on who writes what.
+2. Each writes one file, under a name that no earlier save used.
+3. When all have, the manifest is written. This is the commit: it replaces the old one in a single step.
+4. Only then are the old files deleted.
+"""
+
+import os
+import warnings
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from shardwise.checkpoint import background
+from shardwise.checkpoint.entries import check_state
+from shardwise.checkpoint.errors import CheckpointError
+from shardwise.checkpoint.manifest import NAME, File, Manifest, Piece, data_name, is_ours
+from shardwise.checkpoint.ranks import Peers, on_every_rank, team_for
+from shardwise.checkpoint.snapshot import Snapshot, merge
+from shardwise.checkpoint.storage import Folder, Location, open_folder
+from shardwise.checkpoint.tensorfile import Payload, write_pieces
+from shardwise.checkpoint.values import Json
+from shardwise.errors import ShardwiseError
+
+# Called on every rank after the commit, with whether this rank is the one that looks after its disk.
+AfterCommit = Callable[[Peers, bool], None]
+
+
+def save(path: Location, state: Mapping[str, Any], *, wait: bool = True) -> Future[None] | None:
+    """Save `state` in the folder `path`, a local path or a URL. Every rank calls this.
+
+    `state` is a dict of models, optimizers, anything with `state_dict()`, generators, tensors and plain values
+    (rank 0's). Each rank's random state is saved too. A checkpoint already at `path` stays whole until the new one is.
+
+    With `wait=False` the state is copied and a future is returned. An error that is not read from the future is
+    raised by the next save, or at exit.
+    """
+    return save_then(path, state, wait, None)
+
+
+def save_then(path: Location, state: Mapping[str, Any], wait: bool, after: AfterCommit | None) -> Future[None] | None:
+    check_state(state)
+    folder = open_folder(path)
+    doing = f"saving a checkpoint to {os.fspath(path).rstrip('/')}{'' if wait else ' in the background'}"
+    with team_for(state) as team:
+        snapshots = []
+
+        def describe() -> Json:
+            snapshots.append(Snapshot(state, first_rank=team.rank == 0))
+
+        on_every_rank(team, doing, background.finish)
+        on_every_rank(team, doing, describe)
+        descriptions = on_every_rank(team, doing, lambda: snapshots[0].describe(doing))
+        manifest, duties = merge(descriptions)
+        job = Job(folder, doing, descriptions[0]["token"], manifest, snapshots[0].payloads(duties[team.rank]), after)
+        if wait:
+            job.run(team)
+            return None
+        on_every_rank(team, doing, job.copy)
+        return background.start(team, job.run)
+
+
+@dataclass
+class Job:
+    """Steps 2 to 4."""
+
+    folder: Folder
+    doing: str
+    token: str
+    manifest: Manifest
+    payloads: list[Payload]
+    after: AfterCommit | None = None
+    _keeper: bool = False
+
+    def copy(self) -> None:
+        self.payloads = background.copied(self.payloads)
+
+    def run(self, peers: Peers) -> None:
+        name = data_name(self.token, peers.rank)
+        try:
+            receipts = on_every_rank(peers, self.doing, lambda: self._write(name, peers.rank))
+        except CheckpointError:
+            # Every rank knows of this failure. After any other, such as a death, rank 0 may be committing.
+            with suppress(ShardwiseError):
+                self.folder.delete([name])
+            raise
+        keepers = on_every_rank(peers, self.doing, lambda: self._commit(receipts, peers.rank))
+        on_every_rank(peers, self.doing, self._clear)
+        if peers.rank == 0 and sum(keepers) > 1:
+            warnings.warn(
+                f"the ranks do not share a disk at {self.folder}, so the checkpoint lies in {sum(keepers)} parts. "
+                "Load it on the same hosts, or copy the parts into one folder",
+                stacklevel=4,
+            )
+        if self.after is not None:
+            self.after(peers, self._keeper)
+
+    def _write(self, name: str, rank: int) -> Json:
+        file, pieces = write_pieces(self.folder, name, rank, self.payloads)
+        return {"file": asdict(file), "pieces": [[key, piece.to_json()] for key, piece in pieces]}
+
+    def _commit(self, receipts: list[Json], rank: int) -> bool:
+        self.manifest.files = [File(**receipt["file"]) for receipt in receipts]
+        # Where hosts have disks of their own, the lowest rank on each keeps a manifest there.
+        earlier = self.manifest.files[:rank]
+        self._keeper = not earlier or (self.folder.local and not any(self.folder.exists(f.name) for f in earlier))
+        if self._keeper:
+            for receipt in receipts:
+                for key, piece in receipt["pieces"]:
+                    self.manifest.tensors[key].pieces.append(Piece.from_json(piece))
+            self.folder.write(NAME, self.manifest.to_bytes())
+        return self._keeper
+
+    def _clear(self) -> None:
+        if self._keeper:
+            current = {file.name for file in self.manifest.files}
+            try:
+                self.folder.delete([name for name in self.folder.names() if is_ours(name) and name not in current])
+            except CheckpointError as error:
+                warnings.warn(f"the checkpoint is saved, but old files are left: {error}", stacklevel=1)

@@ -1,0 +1,27 @@
+"""Folders on a disk, in an object store or on a web server, behind one interface."""
+
+import os
+
+from shardwise.checkpoint.storage.folder import PARTIAL_NAME, Folder
+from shardwise.checkpoint.storage.local import LocalFolder
+from shardwise.checkpoint.storage.remote import RemoteFolder
+from shardwise.checkpoint.storage.web import WebFolder
+from shardwise.errors import UsageError
+
+__all__ = ["PARTIAL_NAME", "Folder", "Location", "open_folder"]
+
+Location = str | os.PathLike[str]
+
+
+def open_folder(location: Location) -> Folder:
+    """The folder at a path or URL. It need not exist, and nothing is touched."""
+    if not isinstance(location, str | os.PathLike) or not os.fspath(location):
+        raise UsageError(f"expected the path or URL of a folder, not {location!r}")
+    text = os.fspath(location)
+    if not isinstance(location, str) and text.startswith(("s3:/", "r2:/", "weka:/", "gs:/", "http:/", "https:/")):
+        raise UsageError(f"pathlib has mangled the URL {text!r}: pass URLs as strings")
+    scheme, separator, rest = text.partition("://")
+    if not separator or scheme == "file":
+        return LocalFolder(os.path.abspath(os.path.expanduser(rest if separator else text)))
+    kind = WebFolder if scheme.lower() in ("http", "https") else RemoteFolder
+    return kind(f"{scheme.lower()}://{rest.rstrip('/')}")

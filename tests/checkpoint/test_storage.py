@@ -1,0 +1,162 @@
+import os
+import re
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+import torch
+
+import shardwise
+from shardwise.checkpoint.errors import CheckpointError, DamagedError
+from shardwise.checkpoint.manifest import NAME
+from shardwise.checkpoint.reader import Reader
+from shardwise.checkpoint.storage import open_folder, remote
+from shardwise.errors import UsageError
+from tests.checkpoint.common import assert_same, contents, data_files, flip, trained
+from tests.checkpoint.conftest import KEYS
+
+BIG = 3 * 2**20  # Elements: enough for several parts of an upload.
+
+
+def round_trip(root):
+    checkpoints = shardwise.Checkpoints(root, keep=1)
+    for step in (1, 2):
+        saved = {**trained(step), "big": torch.arange(BIG if step == 2 else 1, dtype=torch.int32)}
+        checkpoints.save(step, saved)
+    live = {**trained(3), "big": None}
+    assert checkpoints.resume(live) == 2
+    assert checkpoints.steps() == [2]
+    assert_same(contents(live), contents(saved))
+
+
+@pytest.fixture(autouse=True)
+def _small_parts(monkeypatch):
+    monkeypatch.setattr(remote, "PART_BYTES", 5 * 2**20)
+
+
+@pytest.mark.parametrize("scheme", ["r2", "weka"])
+def test_s3_like_services_have_their_own_endpoint_and_profile(s3, s3_endpoint, scheme, monkeypatch, tmp_path):
+    url = s3.replace("s3:", f"{scheme}:")
+    with pytest.raises(UsageError, match=f"{scheme.upper()}_ENDPOINT_URL"):
+        shardwise.save(url, {})
+    for name in ("AWS_ENDPOINT_URL", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.delenv(name)
+    (tmp_path / "keys").write_text("[mine]\n" + "".join(f"{name.lower()} = {key}\n" for name, key in KEYS.items()))
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "keys"))
+    monkeypatch.setenv(f"{scheme.upper()}_ENDPOINT_URL", s3_endpoint)
+    monkeypatch.setenv(f"{scheme.upper()}_PROFILE", "mine")
+    round_trip(url)
+
+
+def test_s3_lists_past_a_thousand_keys(s3, s3_client):
+    prefix = s3.split("/", 3)[3]
+
+    for key in (f"{prefix}/step-{step:08d}/{NAME}" for step in range(1010)):
+        if "SHARDWISE_TEST_S3_ENDPOINT" in os.environ:
+            s3_client.put_object(Bucket=s3_client.bucket, Key=key, Body=b"{}")
+        else:  # A thousand requests would take moto ten seconds.
+            from moto.s3.models import s3_backends
+
+            s3_backends["123456789012"]["aws"].put_object(s3_client.bucket, key, b"{}")
+    assert shardwise.Checkpoints(s3).steps() == list(range(1010))
+    assert len(open_folder(s3).names()) == 1010
+
+
+def test_s3_retries_an_upload_and_never_publishes_part_of_one(s3, s3_client):
+    folder, attempts = open_folder(s3), []
+
+    def chunks(failures):
+        attempts.append(None)
+        yield bytes(6 * 2**20)
+        if len(attempts) <= failures:
+            raise ConnectionResetError("reset by peer")
+        yield b"end"
+
+    folder.write("file", b"old")
+    with pytest.raises(CheckpointError, match="could not write .*/file: .*reset by peer"):
+        folder.stream("file", 6 * 2**20 + 3, lambda: chunks(99))
+    assert (len(attempts), folder.read("file")) == (5, b"old")
+    assert not s3_client.list_multipart_uploads(Bucket=s3_client.bucket, Prefix=s3.split("/", 3)[3]).get("Uploads")
+    folder.stream("file", 6 * 2**20 + 3, lambda: chunks(6))
+    assert folder.read("file") == bytes(6 * 2**20) + b"end"
+    assert folder.read_into("absent", 5, memoryview(bytearray())) == 0
+
+
+def test_gcs(monkeypatch):
+    from gcp_storage_emulator.server import create_server
+
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    monkeypatch.setenv("STORAGE_EMULATOR_HOST", f"http://127.0.0.1:{port}")
+    server = create_server("127.0.0.1", port, in_memory=True, default_bucket="bucket")
+    server.start()
+    try:
+        round_trip("gs://bucket/run")
+    finally:
+        server.stop()
+
+
+def test_other_fsspec_file_systems_and_file_urls(tmp_path):
+    round_trip(f"memory://{tmp_path.name}")
+    round_trip(f"file://{tmp_path}/")
+    assert (tmp_path / "step-00000002" / NAME).exists()
+
+
+@pytest.fixture
+def web(tmp_path):
+    """Serves `tmp_path`. `faults` are the statuses of the next answers; "cut" ends one early."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            fault, file = server.faults.pop(0) if server.faults else None, tmp_path / self.path[1:]
+            if fault not in (None, "cut") or not file.exists():
+                return self.send_error(fault or 404)
+            data, asked = file.read_bytes(), re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+            if ranged := asked and server.ranges:
+                data = data[int(asked[1]) : int(asked[2]) + 1]
+            server.sent += len(data) if asked else 0
+            self.send_response(206 if ranged else 200)
+            self.send_header("Content-Length", str(len(data)))
+            self.end_headers()
+            return self.wfile.write(data[:-1] if fault else data)
+
+        def log_message(self, *arguments):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.faults, server.ranges, server.sent = [], True, 0
+        server.url, server.handle_error = f"http://127.0.0.1:{server.server_port}", lambda *arguments: None
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_http_reads_only_what_is_needed_or_each_file_once(web, tmp_path, ranges):
+    saved = {**trained(), "big": torch.arange(BIG, dtype=torch.int32)}
+    shardwise.save(tmp_path, saved)
+    web.ranges, web.faults = ranges, [503, None, "cut", 429, None, None, "cut"]
+    live = {**trained(1), "big": None}
+    shardwise.load(web.url + "/", live)
+    assert_same(contents(live), contents(saved))
+    web.sent = 0
+    with Reader(web.url) as reader:
+        for start in (10, BIG // 2):
+            assert_same(reader.read_range("big", start, start + 10), saved["big"][start : start + 10])
+    assert web.sent < 2**20 if ranges else web.sent == (tmp_path / data_files(tmp_path)[0]).stat().st_size
+
+
+def test_http_tells_an_outage_from_damage_and_is_read_only(web, tmp_path):
+    shardwise.save(tmp_path, trained())
+    for faults in ([500] * 5, [403]):
+        web.faults = faults
+        with pytest.raises(CheckpointError, match="HTTP Error") as error:
+            shardwise.load(web.url, trained())
+        assert not isinstance(error.value, DamagedError) and not web.faults
+    flip(tmp_path, data_files(tmp_path)[0], -1)
+    for url, message in [(web.url, "is damaged"), (f"{web.url}/other", "no checkpoint")]:
+        with pytest.raises(DamagedError, match=message):
+            shardwise.load(url, trained())
+    with pytest.raises(UsageError, match="read-only"):
+        shardwise.save(web.url, {})
