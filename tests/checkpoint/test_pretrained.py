@@ -13,7 +13,7 @@ from shardwise.checkpoint.pretrained import open_weights
 from tests.ranks import run_ranks
 
 TOKENS = torch.arange(10).view(2, 5)
-SIZES = dict(hidden_size=16, intermediate_size=24, num_hidden_layers=2, num_attention_heads=2, vocab_size=50)
+SIZES = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 50}
 CAUSAL = transformers.AutoModelForCausalLM
 
 
