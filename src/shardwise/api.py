@@ -1,24 +1,28 @@
 """`shard`: checks its arguments, and joins the parts below."""
 
 from datetime import timedelta
+from functools import partial
 from typing import Literal, TypeVar
 
 import torch
 from torch import nn
 
 from shardwise import _torch
+from shardwise.checkpoint.pretrained import Weights, open_weights
 from shardwise.comm import device as devices
 from shardwise.comm.grid import Grid
 from shardwise.comm.mesh import Mesh, data_ranks, start_process_group
 from shardwise.comm.shared_memory import choose_transport
 from shardwise.comm.team import Team
-from shardwise.engine import build, strays
+from shardwise.engine import build, start, strays
+from shardwise.engine.offload import host_memory, parking_hooks
 from shardwise.engine.preflight import check_model, check_ranks_agree
 from shardwise.engine.recompute import recompute_in_backward
 from shardwise.engine.runner import Runner
 from shardwise.engine.scopes import attach_scopes
 from shardwise.engine.sharding import Settings, Sharding
 from shardwise.errors import UsageError
+from shardwise.planning.offload import Offload, OffloadLike, resolve_offload
 from shardwise.planning.precision import Precision, PrecisionLike, resolve_precision
 from shardwise.planning.recompute import Recompute, choose_recomputed
 from shardwise.planning.selectors import Selectors, select_parameters
@@ -37,8 +41,10 @@ def shard(
     mesh: Mesh = None,
     precision: PrecisionLike = None,
     recompute: Recompute = None,
+    offload: OffloadLike = None,
     prefetch: int | None = None,
     device: torch.device | str | int | None = None,
+    weights: Weights = None,
     transport: Literal["auto", "network", "shared_memory"] = "auto",
     timeout: float | timedelta | None = None,
 ) -> ModelT:
@@ -56,13 +62,18 @@ def shard(
             to shard within each host. By default, all ranks shard.
         precision: "bf16", "fp16" or a `Precision`.
         recompute: Compute activations again in backward: True for all blocks, a fraction of them, or selectors.
+        offload: "cpu" keeps shards, gradients and the optimizer in host memory, and a folder keeps them in mapped
+            files. "activations" keeps saved activations in host memory. A list combines them.
         prefetch: How many units are gathered ahead of the arithmetic. By default, one.
         device: By default, this rank's accelerator, or the CPU if there is none.
+        weights: Where each rank reads its share of the first values: a safetensors file, a Hugging Face folder or hub
+            name, or a checkpoint. With `deferred_init`, the model never exists whole.
         transport: "shared_memory" for CPU ranks on one host, "network" for any, or "auto".
         timeout: How long to wait, in seconds, before naming a rank as stuck. By default, 30 minutes.
     """
     stage = _choice("stage", 3 if stage is None else stage, (0, 1, 2, 3))
-    _choice("transport", transport, ("auto", "network", "shared_memory"))
+    away = resolve_offload(offload)
+    way_name = _transport(transport, away)
     if prefetch is not None and (type(prefetch) is not int or prefetch < 0):
         raise UsageError(f"prefetch={prefetch!r}: expected a number of units, 0 or more")
     seconds = _seconds(timeout)
@@ -70,26 +81,30 @@ def shard(
         raise UsageError(f"shard() takes a torch.nn.Module, not {type(model).__name__}")
     home = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
     place = devices.choose_device(device, home)
-    settings = Settings(stage, 1 if prefetch is None else prefetch, _precision(precision, place))
+    dtypes, depth = _precision(precision, place), 1 if prefetch is None else prefetch
+    settings = Settings(stage, depth, dtypes, host_memory(away, place), parking_hooks(away, place))
     start_process_group(place)
     ranks = data_ranks(mesh, seconds)
 
-    with Team.join(ranks.ranks, seconds) as team:
+    with Team.join(ranks.ranks, seconds) as team, open_weights(weights, model, warn=team.rank == 0) as sources:
         ignored = set() if ignore is None else select_parameters(model, ignore, "ignore")
         check_model(model, ignored)
+        start.check_values_exist(model, sources)
         parts = partition(model, units, ignored)
         recomputed = choose_recomputed(model, parts.modules, recompute)
         shards = ranks.shards if stage else 1
-        check_ranks_agree(team, model, parts, f"{stage=}, {shards=}, {transport=}, {settings.precision}, {place.type}")
+        options = f"{stage=}, {shards=}, transport={way_name!r}, {dtypes}, {place.type}, offload={away.state}"
+        check_ranks_agree(team, model, parts, f"{options}, {len(sources)} tensors from weights=")
         grid = Grid.of(team, shards, place)
         largest = max(
             (sum(p.numel() * p.element_size() for p in u.parameters.values()) for u in parts.units), default=0
         )
-        way = choose_transport(transport, grid, largest)
+        way = choose_transport(way_name, grid, largest)
         with torch.inference_mode(False), torch.no_grad(), team.meetings.write("running shard()"):
             sharding, claim = Sharding.create(way, settings, Runner.of(team))
             resident = {unit.name for unit in parts.units if stage < 3}
-            build.shard_parameters(model, parts.units, resident, sharding, claim, build.fill_from_first_rank)
+            build.shard_parameters(model, parts.units, resident, sharding, claim, partial(start.fill_bucket, sources))
+            start.fill_unsharded(model, ignored, sources)
             build.place_buffers(model, grid, settings.precision.buffers)
             for parameter in ignored:
                 parameter.data = parameter.data.to(place)
@@ -113,6 +128,13 @@ def _choice(option: str, value: _T, allowed: tuple[object, ...]) -> _T:
     if not any(type(value) is type(choice) and value == choice for choice in allowed):
         raise UsageError(f"{option}={value!r}: expected one of {', '.join(map(repr, allowed))}")
     return value
+
+
+def _transport(transport: str, offload: Offload) -> str:
+    _choice("transport", transport, ("auto", "network", "shared_memory"))
+    if offload.state and transport == "shared_memory":
+        raise UsageError('transport="shared_memory" keeps the weights in its own memory, so offload= cannot move them')
+    return "network" if offload.state else transport
 
 
 def _seconds(timeout: float | timedelta | None) -> float | None:

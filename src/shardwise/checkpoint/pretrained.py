@@ -82,7 +82,8 @@ def _download(name: str) -> str:
             return os.path.dirname(hub.hf_hub_download(name, SINGLE))
         except hub.errors.EntryNotFoundError:
             folder = os.path.dirname(hub.hf_hub_download(name, INDEX))
-        hub.snapshot_download(name, revision=os.path.basename(folder), allow_patterns=files_in(open_folder(folder), INDEX))
+        files = files_in(open_folder(folder), INDEX)
+        hub.snapshot_download(name, revision=os.path.basename(folder), allow_patterns=files)
         return folder
     except (OSError, ValueError, hub.errors.EntryNotFoundError) as error:
         reason = str(error).strip().partition("\n")[0]
@@ -103,7 +104,9 @@ def _match(model: nn.Module, stored: dict[str, Source], origin: str) -> tuple[So
     prefix, inner = _transformers_model(model)
     keys = {name: _WRAPPING.sub("", name.removeprefix(prefix)) for name in tensors}
     if inner is not None:
-        stored = pretrained_names.convert(inner, {keys[n]: t for n, t in tensors.items() if n.startswith(prefix)}, stored)
+        stored = pretrained_names.convert(
+            inner, {keys[n]: t for n, t in tensors.items() if n.startswith(prefix)}, stored
+        )
     # A checkpoint of this very model has its full names.
     keys = {name: name if name in stored else key for name, key in keys.items()}
     found = {name: stored[key] for name, key in keys.items() if key in stored}

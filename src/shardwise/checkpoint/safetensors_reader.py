@@ -1,4 +1,4 @@
-"""Reads ranges of elements from safetensors files. The safetensors package reads only boxes, and maps the whole file."""
+"""Reads ranges of elements from safetensors files. The safetensors package reads only boxes, through a map."""
 
 import json
 import math

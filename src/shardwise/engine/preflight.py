@@ -1,12 +1,14 @@
 """Checks that `shard` makes before it changes anything."""
 
 import itertools
+from collections.abc import Hashable
 
 import torch
 import xxhash
 from torch import nn
 
 from shardwise.comm.team import Team
+from shardwise.engine.deferred import DeferredTensor, address_of
 from shardwise.engine.weights import GatheredWeight
 from shardwise.errors import UnsupportedError, UsageError
 from shardwise.planning.units import Partition
@@ -14,7 +16,7 @@ from shardwise.tensor.sharded import ShardedTensor
 
 
 def check_model(model: nn.Module, ignored: set[nn.Parameter]) -> None:
-    owners: dict[tuple[torch.device, int], str] = {}
+    owners: dict[Hashable, str] = {}
     for name, parameter in model.named_parameters():
         if parameter in ignored:
             continue
@@ -24,12 +26,10 @@ def check_model(model: nn.Module, ignored: set[nn.Parameter]) -> None:
             )
         if nn.parameter.is_lazy(parameter):
             raise UsageError(f"{name} belongs to a lazy module and has no shape yet. Run one forward pass first")
-        if parameter.is_meta:
-            raise UsageError(f"{name} is on the meta device, so it has no values to start from")
-        if not issubclass(type(parameter), nn.Parameter) or parameter.layout != torch.strided:
+        if not issubclass(type(parameter), nn.Parameter | DeferredTensor) or parameter.layout != torch.strided:
             kind = type(parameter).__name__ if parameter.layout == torch.strided else f"{parameter.layout} tensor"
             raise UnsupportedError(f"{name} is a {kind}, which cannot be sharded. Name it in ignore=")
-        if parameter.numel() and (other := owners.setdefault((parameter.device, parameter.data_ptr()), name)) != name:
+        if parameter.numel() and (other := owners.setdefault(address_of(parameter), name)) != name:
             raise UnsupportedError(
                 f"{other} and {name} are two parameters with the same memory, and sharding would part them. "
                 "Tie them by making both attributes the same Parameter, or clone one"

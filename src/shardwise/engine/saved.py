@@ -49,7 +49,7 @@ class Saver:
         return packed[0]  # type: ignore[no-any-return]
 
 
-def push_hooks(in_unit: bool) -> bool:
+def push_hooks(in_unit: bool, parking: Hooks | None = None) -> bool:
     """Begin to save handles, unless that is being done or would upset a checkpoint. Return whether hooks were pushed."""
     outer = _torch.saved_tensor_hooks()
     if outer is not None:
@@ -58,7 +58,7 @@ def push_hooks(in_unit: bool) -> bool:
         # Checkpointing must see the same tensors twice. In the first run, a layer inside a unit does not get here.
         if not in_unit and getattr(outer[0], "__module__", None) == "torch.utils.checkpoint":
             return False
-    saver = Saver(outer)
+    saver = Saver(outer or parking)
     _torch.push_saved_tensor_hooks(saver.pack, saver.unpack)
     return True
 

@@ -101,7 +101,7 @@ def install(call: ModuleCall, entries: list[Entry], in_unit: bool) -> None:
             wholes[gathering] = _hold(call, gathering, recording)
         table[name] = weight = stand_in(parameter, slot.view_in(wholes[gathering].flats[bucket]), recording)
         placed.append((table, name, parameter, weight))
-    if recording and saved.push_hooks(in_unit):
+    if recording and saved.push_hooks(in_unit, bucket.sharding.settings.parking):
         call.cleanups.append(_torch.pop_saved_tensor_hooks)
 
 

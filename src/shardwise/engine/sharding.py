@@ -14,6 +14,7 @@ from shardwise.tensor.shard import Home
 
 if TYPE_CHECKING:
     from shardwise.engine.runner import Runner
+    from shardwise.engine.saved import Hooks
     from shardwise.engine.unit import Unit
 
 
@@ -23,6 +24,7 @@ class Settings:
     prefetch: int
     precision: Precision
     host_memory: Allocator | None = None  # where offloaded shards live
+    parking: "Hooks | None" = None  # how saved activations leave the device
 
 
 class Sharding(Home):
@@ -34,6 +36,7 @@ class Sharding(Home):
         super().__init__(transport.grid)
         self.transport, self.settings, self.runner = transport, settings, runner
         self.name = self.team.mailbox.register(self)
+        self.keep_state = getattr(settings.host_memory, "keep", None)  # see tensor/optimizer.py
         self.units: list[Unit] = []
         self.order_of_use: list[Unit] = []  # a first guess, in which a tied unit comes once for each user
         self.tapes: dict[Hashable, list[int]] = {}
