@@ -8,7 +8,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from shardwise.comm.roll_call import roll_call
 from shardwise.comm.team import Team
+from shardwise.comm.watch import DEFAULT_TIMEOUT
 from shardwise.errors import UsageError
 
 Mesh = DeviceMesh | dist.ProcessGroup | Literal["hybrid"] | None
@@ -30,10 +32,11 @@ def start_process_group(device: torch.device) -> None:
     backend = "gloo"
     if device.type != "cpu":
         backend = f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
+    store, rank, world = dist.HashStore(), 0, 1
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-        dist.init_process_group(backend)
-    else:
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        store, rank, world = next(dist.rendezvous("env://"))
+        store, _ = roll_call(store, tuple(range(world)), rank, DEFAULT_TIMEOUT)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world)
 
 
 def data_ranks(mesh: Mesh, timeout: float | None = None) -> DataRanks:

@@ -9,29 +9,26 @@ import logging
 import multiprocessing.util
 import os
 import sys
-import time
 import traceback
 import weakref
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
 
 import torch.distributed as dist
-import xxhash
 
 from shardwise import _torch
 from shardwise.comm.activity import name_ranks
 from shardwise.comm.holds import Holds
 from shardwise.comm.mailbox import Mailbox
 from shardwise.comm.meeting import Meetings
+from shardwise.comm.roll_call import roll_call
 from shardwise.comm.watch import DEFAULT_TIMEOUT, Watch
 from shardwise.comm.wire import Wire
 from shardwise.errors import RankError, UsageError
 
 _open: dict[tuple[int, ...], "Team"] = {}
 _wires: weakref.WeakSet[Wire] = weakref.WeakSet()
-_joins: Counter[tuple[int, ...]] = Counter()
 
 
 class Resource(Protocol):
@@ -64,7 +61,11 @@ class Team:
         team = _open.get(members)
         # Ranks collect garbage at different times. One claim, on any rank, keeps the team open for all.
         pin = team.holds.any_claim() if team is not None and team.watch.fault is None else None
-        store, reuse = _roll_call(members, me, pin is not None, timeout or DEFAULT_TIMEOUT, team if pin else None)
+        store: dist.Store = dist.HashStore()
+        reuse = pin is not None
+        if len(members) > 1:
+            check = team.watch.check if team is not None and reuse else lambda: None
+            store, reuse = roll_call(_torch.default_store(), members, me, timeout or DEFAULT_TIMEOUT, reuse, check)
         if team is None or not reuse:
             team = _open[members] = cls(members, members.index(me), store)
             _stay_at_exit()
@@ -108,30 +109,6 @@ class Team:
                 self._close()
             except RankError as fault:
                 logging.getLogger("shardwise").warning("%s", fault)
-
-
-def _roll_call(
-    members: tuple[int, ...], me: int, pinned: bool, timeout: float, team: Team | None
-) -> tuple[dist.Store, bool]:
-    """Wait for all members through the store. Return a fresh part of it, and whether anyone still has the old team."""
-    if len(members) == 1:
-        return dist.HashStore(), pinned
-    _joins[members] += 1
-    prefix = f"shardwise/{xxhash.xxh64_hexdigest(repr(members).encode())}/{_joins[members]}"
-    store = dist.PrefixStore(prefix, _torch.default_store())
-    store.set(str(me), str(int(pinned)))
-    keys = [str(rank) for rank in members]
-    start = time.monotonic()
-    while not store.check(keys):
-        waited = time.monotonic() - start
-        if team is not None:
-            team.watch.check()
-        if waited > timeout and (missing := [rank for rank in members if not store.check([str(rank)])]):
-            raise RankError(
-                f"timeout: rank {me} waited {timeout:g} s, but {name_ranks(missing)} did not make this call"
-            )
-        time.sleep(min(0.001 + waited / 10, 0.5))
-    return store, b"1" in store.multi_get(keys)
 
 
 def _stay_at_exit() -> None:

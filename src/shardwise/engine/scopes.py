@@ -163,6 +163,13 @@ def _keep_parameters(
                 parameter.data = value.to(parameter.device)
 
 
+def _raise_faults(module: nn.Module, unmatched: Any) -> None:
+    """`load_state_dict` catches what `copy_` raises, and would report it as a mismatch of shapes."""
+    for parameter in module.parameters(recurse=False):
+        if isinstance(parameter, ShardedParameter):
+            parameter._shard.home.team.watch.check()
+
+
 def attach_scopes(model: nn.Module, partition: Partition, compute: torch.dtype | None) -> dict[nn.Module, Scope]:
     """Hook every unit, every layer with weights, and every module through which a call could reach a unit."""
     scopes = {}
@@ -181,6 +188,7 @@ def attach_scopes(model: nn.Module, partition: Partition, compute: torch.dtype |
         scopes[module].attach(module)
         if own:
             _torch.before_load_state_dict(module, partial(_keep_parameters, table))
+            module.register_load_state_dict_post_hook(_raise_faults)
         if isinstance(module, nn.RNNBase):
             _torch.refresh_cached_weights(module)
             module.register_forward_hook(_refresh_cached_weights, always_call=True)

@@ -48,7 +48,7 @@ def _search(model: nn.Module) -> list[tuple[str, nn.Parameter]]:
                 any_sharded = True
             elif name in vars(module).get(_IGNORED, ()):
                 ignored[parameter] = None
-            elif isinstance(parameter, nn.Parameter) and parameter not in ignored:
+            elif issubclass(type(parameter), nn.Parameter) and parameter not in ignored:
                 strays.append((f"{prefix}.{name}".lstrip("."), parameter))
     return strays if any_sharded else []
 

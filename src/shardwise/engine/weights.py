@@ -14,6 +14,7 @@ class GatheredWeight(torch.Tensor):
     """A plain tensor in all but one thing: a write through `.data` counts as a write, so it cannot be silently lost."""
 
     __torch_function__ = _torch.NO_TORCH_FUNCTION
+    _is_param = True  # for isinstance(weight, nn.Parameter)
 
     @property
     def data(self) -> torch.Tensor:

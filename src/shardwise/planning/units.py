@@ -56,7 +56,11 @@ def partition(model: nn.Module, units: Units, ignored: Collection[nn.Parameter] 
     modules = choose_units(model, units)
     boundaries = set(modules)
     gathers = {
-        module: [(o, name) for o, name in _reach(module, boundaries) if _torch.own_parameters(o)[name] not in ignored]
+        module: [
+            (owner, name)
+            for owner, name in dict.fromkeys(_reach(module, boundaries))
+            if _torch.own_parameters(owner)[name] not in ignored
+        ]
         for module in (model, *modules)
     }
     group_of = _merge_small(modules, gathers) if units is None else {module: module for module in modules}

@@ -51,8 +51,9 @@ class _Step:
         note = f" with lr={rates}" if rates else ""
         if any(gradient is not None for gradient in stray):
             note += " on some parameters outside the sharded model, whose gradients are not averaged"
-        details = fingerprint([str([p._shard.name for p in self._parameters]), _settings(optimizer), stray])
         for meetings in self._grids:
+            names = [p._shard.name for p in self._parameters if p._shard.home.meetings is meetings]
+            details = fingerprint([str(names), _settings(optimizer), stray])
             meetings.begin_write(Section(doing, single_operation=False, owner=self.frame), details, note)
         for home in self._homes:
             home.optimizer_state = {key: entry for key, entry in home.optimizer_state.items() if entry[0]() is not None}
