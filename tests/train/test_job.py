@@ -4,9 +4,12 @@ import contextlib
 import io
 import json
 import os
+import runpy
 import signal
 from pathlib import Path
 
+import datasets
+import fsspec
 import peft
 import pytest
 import torch
@@ -44,8 +47,6 @@ def command(files, tmp_path):
 
 def train(arguments):
     """On one rank: the exit status, and what was printed."""
-    import datasets
-
     datasets.config.HF_DATASETS_CACHE = os.environ["HF_DATASETS_CACHE"]
     with contextlib.redirect_stdout(io.StringIO()) as printed, contextlib.redirect_stderr(printed):
         return main(arguments), printed.getvalue()
@@ -187,7 +188,7 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_spares_the_checkpoint(comma
 
 def test_validation_keeps_the_best_model_across_restarts(command, files, tmp_path):
     flags = f"--eval-data {files['dev']} --eval-every 2"
-    succeed(2, command(f"{flags} --steps 4"), command(f"{flags} --steps 5 --lr 3"))
+    succeed(2, command(f"{flags} --steps 4"), command(f"{flags} --steps 5 --lr 1000"))
     lines, dev = metrics(tmp_path / "run"), read_records(files["dev"])
     validated = {line["step"]: line["eval_loss"] for line in lines if "eval_loss" in line}
     assert validated[4] < validated[2] < lines[0]["initial_eval_loss"] < validated[5]
@@ -211,10 +212,47 @@ def test_lora_exports_the_adapter_or_the_merged_model(command, files, tmp_path):
     assert plain_loss(*open_model(tmp_path / "merged/model"), dev).item() == pytest.approx(last)
 
 
+def test_sharding_flags_reach_the_engine_and_leave_the_losses_alone(command, tmp_path):
+    flags = {
+        "plain": "",
+        "stage": "--stage 1 --transport network --timeout 99 --device cpu",
+        "units": "--units LlamaMLP,*.self_attn --recompute all --prefetch 2 --offload cpu,activations",
+        "mesh": "--mesh 2x1 --recompute 0.5 --units 1000",
+        "bf16": "--precision bf16 --reduce-precision bf16 --buffer-precision fp32",
+        "fp16": "--precision fp16",
+    }
+    printed = succeed(2, *(command(f"--steps 3 --dropout 0 {words}", output=name) for name, words in flags.items()))
+    plan = dict(zip(flags, printed, strict=True))
+    assert "stage 1 on 2 ranks (cpu, fp32, network)" in plan["stage"]
+    assert "in 5 units" in plan["units"]
+    assert "as 2 copies" in plan["mesh"]
+    for name in flags:
+        assert losses(tmp_path / name) == pytest.approx(losses(tmp_path / "plain"), abs=2e-2 if "16" in name else 1e-5)
+    assert losses(tmp_path / "bf16") != losses(tmp_path / "fp16") != losses(tmp_path / "plain")
+
+
+def test_adascale_and_adafactor_learn_and_resume(command, tmp_path):
+    flags = {"adascale": "--adascale --optimizer sgd --micro-batch-size 1", "adafactor": "--optimizer adafactor"}
+    succeed(2, *(command(f"{flags[name]} --steps {steps}", output=name) for name in flags for steps in (2, 5)))
+    assert all(losses(tmp_path / name)[-1] < losses(tmp_path / name)[0] for name in flags)
+    assert all(1 < line["gain"] <= 6 for line in metrics(tmp_path / "adascale"))
+
+
+def test_the_summarisation_example_trains_and_exports(files, tmp_path):
+    papers = [{"abstract": pair["prompt"], "summary": pair["completion"]} for pair in read_records(files["pairs"])[:9]]
+    (tmp_path / "papers.jsonl").write_text("\n".join(map(json.dumps, papers)))
+    transformers.AutoTokenizer.from_pretrained(files["t5"], pad_token="!").save_pretrained(
+        tiny.save_t5(tmp_path / "t5")
+    )
+    words = f"{tmp_path}/papers.jsonl --model {tmp_path}/t5 --output {tmp_path}/out --stage 2 --precision bf16"
+    example = str(Path(__file__).parents[2] / "examples/summarise.py")
+    run_ranks(lambda _: runpy.run_path(example)["main"]([*words.split(), "--prefetch", "2"]), 2)
+    before, after = (open_model(tmp_path / name)[0].state_dict() for name in ("t5", "out"))
+    assert all(0 < (after[name] - before[name]).abs().max() < 1e-3 for name in before)
+
+
 def test_a_remote_folder_gets_everything_and_resumes(command):
     def job(_):
-        import fsspec
-
         statuses = [train(command(f"--steps {steps}", output="memory://bucket/run"))[0] for steps in (2, 3)]
         store = fsspec.filesystem("memory")
         return statuses, store.find("bucket/run"), store.cat("bucket/run/metrics.jsonl")

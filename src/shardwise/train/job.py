@@ -148,7 +148,7 @@ class _Job:
         self.step = self.saved_step = self.inputs.checkpoints.resume(state) or 0
         if self.inputs.eval_data and self.step:
             best = self.inputs.folder.read_json("best/validation.json") if self.team.rank == 0 else None
-            best = self.team.share("the best validation loss", best)[0]
+            best = self.team.share("reading the best validation loss", best)[0]
             if best and best["data_digest"] == self.inputs.eval_data.digest:
                 self.best_loss = best["loss"]
         fp16 = "fp16" in (self.options.precision, self.options.reduce_precision)
@@ -189,7 +189,7 @@ class _Job:
         return self.step % every == 0 or self.step == self.inputs.steps
 
     def _largest(self, *numbers: int) -> list[int]:
-        return [max(column) for column in zip(*self.team.share("the end of a step", numbers), strict=True)]
+        return [max(column) for column in zip(*self.team.share("ending a step", numbers), strict=True)]
 
     def _validate(self, trainer: Trainer) -> float | None:
         """Report the validation loss and keep the model if it is the best. A request to stop does not wait for it."""
@@ -227,7 +227,7 @@ class _Job:
     def _diverged(self, error: DivergedError) -> DivergedError:
         if self.records:
             self.records.flush()
-        self.team.share("the end of the run", None)  # The launcher ends rank 0 as soon as another rank fails.
+        self.team.share("ending the run", None)  # The launcher ends rank 0 as soon as another rank fails.
         kept = f"the checkpoint of step {self.saved_step} is untouched" if self.saved_step else "nothing was saved"
         return DivergedError(f"at step {self.step} {error}, so the run stopped and {kept}; try a lower --lr")
 
@@ -270,10 +270,13 @@ class _Job:
             f"{inputs.blueprint.seq_len} tokens; {options.optimizer}, {options.schedule} rate {options.peak_lr:g}",
         )
         report = shardwise.report(self.model)
+        copies = report.world_size // report.shards
         fact(
             "Sharding",
             f"stage {report.stage} on {counted(report.world_size, 'rank')} ({self.device.type}, {options.precision}, "
-            f"{report.transport.replace('_', ' ')}), in {counted(len(report.units), 'unit')}",
+            f"{report.transport.replace('_', ' ')}), in {counted(len(report.units), 'unit')}"
+            + f", as {copies} copies"
+            * (copies > 1),
         )
         fact("Output", inputs.folder.url + f", resuming after step {self.step}" * (0 < self.step < inputs.steps))
         if self.step == inputs.steps:

@@ -69,7 +69,7 @@ class Trainer:
             yield {name: tensor[start : start + size] for name, tensor in batch.items()}
 
     def _total(self, number: float) -> float:
-        total: float = sum(self.team.share("a sum in the training loop", number))
+        total: float = sum(self.team.share("adding up a loss or a count of tokens", number))
         return total
 
 

@@ -1,5 +1,6 @@
 """Find a model's config and tokenizer, which is quick, and later build the model itself, sharded."""
 
+import contextlib
 import os
 import re
 from dataclasses import dataclass
@@ -44,7 +45,7 @@ class Blueprint:
         if self.name is None or not os.path.isdir(self.name):
             return self.name or "demo"
         digest = xxhash.xxh3_128()
-        for path in sorted(path for path in Path(self.name).iterdir() if path.suffix in (".safetensors", ".bin")):
+        for path in sorted(Path(self.name).glob("*.safetensors")):
             with path.open("rb") as file:
                 for part in range(64):
                     file.seek(path.stat().st_size * part // 64)
@@ -113,19 +114,17 @@ def _set_dropout(config: Any, rate: float) -> None:
 
 
 def build_model(blueprint: Blueprint, options: Options) -> Any:
-    """The model, sharded, with its weights in fp32."""
+    """The model, sharded, in fp32. Each rank reads only its own share of the weights."""
     torch.manual_seed(options.seed)
     family: Any = transformers.AutoModelForSeq2SeqLM if blueprint.seq2seq else transformers.AutoModelForCausalLM
-    if blueprint.name is None:
-        model = family.from_config(blueprint.config)
-    else:
-        try:
-            model = family.from_pretrained(blueprint.name, config=blueprint.config, dtype=torch.float32)
-        except OSError as error:
-            raise UsageError(f"cannot load the weights of {blueprint.name}: {_first_line(error)}") from None
+    with shardwise.deferred_init():
+        model = family.from_config(blueprint.config, dtype=torch.float32)
+    if blueprint.name is not None:
+        with contextlib.suppress(OSError):  # Not every model has one.
+            model.generation_config = transformers.GenerationConfig.from_pretrained(blueprint.name)
     if options.lora:
         model = _with_adapters(model, blueprint, options)
-    return shardwise.shard(model, **shard_arguments(model, options))
+    return shardwise.shard(model, weights=blueprint.name, **shard_arguments(model, options))
 
 
 def _with_adapters(model: Any, blueprint: Blueprint, options: Options) -> Any:

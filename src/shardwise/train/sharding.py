@@ -24,6 +24,7 @@ def shard_arguments(model: torch.nn.Module, options: Options) -> dict[str, Any]:
         "mesh": _mesh(options),
         "precision": _precision(options),
         "recompute": options.recompute and _recompute(model, options.recompute),
+        "offload": options.offload and _words(options.offload),
         "prefetch": options.prefetch,
         "device": options.device,
         "transport": options.transport,
