@@ -1,0 +1,144 @@
+"""Hugging Face's `Trainer`, with the model sharded.
+
+A checkpoint folder is the stock one, which `from_pretrained` opens, except that the optimizer and the scheduler lie
+in a Shardwise checkpoint inside it. So the stock code loads the weights, at any world size.
+"""
+
+import os
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+import transformers
+from torch import nn
+from transformers.trainer import TRAINING_ARGS_NAME
+
+import shardwise
+from shardwise._adapters import OPTIONS, Sharder, warn_if_untested
+from shardwise.errors import UsageError
+
+__all__ = ["ShardwiseTrainer", "ShardwiseTrainerMixin"]
+
+warn_if_untested("transformers", transformers.__version__, oldest="5.27", newest="5.27")
+
+_OPTIMIZER_FOLDER = "sharded-optimizer"
+
+if TYPE_CHECKING:
+    _Trainer: Any = transformers.Trainer
+else:
+    _Trainer = object
+
+
+class ShardwiseTrainerMixin(_Trainer):  # type: ignore[misc]
+    """Makes a subclass of `transformers.Trainer` shard its model. List it first among the bases.
+
+    Keywords that name an option of [`shard`][shardwise.shard], other than `device`, go to it. All other arguments go
+    to the trainer. The model is sharded when the trainer is made.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._sharder = Sharder({name: kwargs.pop(name) for name in OPTIONS if name in kwargs})
+        super().__init__(*args, **kwargs)
+        self._shard(self.model)
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if transformers.Trainer in cls.__mro__[: cls.__mro__.index(ShardwiseTrainerMixin)]:
+            raise UsageError(f"list ShardwiseTrainerMixin first among the bases of {cls.__name__}, or it does nothing")
+
+    def create_accelerator_and_postprocess(self) -> None:
+        _check_arguments(self.args)
+        super().create_accelerator_and_postprocess()
+        if self.is_fsdp_enabled or self.is_deepspeed_enabled:
+            raise UsageError("Accelerate is configured for FSDP or DeepSpeed. Turn that off: Shardwise takes its place")
+
+    def _shard(self, model: nn.Module) -> None:
+        mixed = self.accelerator.mixed_precision
+        precision = mixed if self.accelerator.native_amp and mixed in ("bf16", "fp16") else None
+        self._sharder(model, self.args.device, precision)
+        if dist.get_world_size() != self.args.world_size:
+            raise UsageError(
+                f"there are {dist.get_world_size()} ranks, but the trainer sees {self.args.world_size}, so all would "
+                "train on the same data. For CPU ranks, set use_cpu=True in the training arguments"
+            )
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad and not isinstance(parameter, shardwise.ShardedTensor):
+                raise UsageError(
+                    f"{name} is trained but not sharded, and the trainer would save only rank 0's. "
+                    "Freeze it, or do not ignore it; add adapters before sharding"
+                )
+
+    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+        """The whole model may not fit. `shard` moves it a unit at a time."""
+
+    def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Any = None) -> nn.Module:
+        self._shard(self.model)  # `model_init` makes a new one for each run.
+        # In evaluation mode Accelerate adds autocast and torch.compile but not DDP, and then leaves the model alone.
+        prepared: nn.Module = self.accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)
+        return prepared
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Write a folder that `from_pretrained` opens. Every rank calls this."""
+        output_dir = self.args.output_dir if output_dir is None else output_dir
+        if any(config.is_prompt_learning for config in getattr(self.model, "peft_config", {}).values()):
+            # peft computes what it stores for these, which `export` cannot do.
+            state = shardwise.full_state_dict(self.model, rank0_only=True)
+            if self.args.should_save:
+                self.model.save_pretrained(output_dir, state_dict=state)
+        else:
+            shardwise.export(self.model, output_dir)
+        if self.args.should_save:
+            processor = self.processing_class
+            if processor is None:
+                processor = getattr(self.data_collator, "tokenizer", None)
+            if processor is not None:
+                processor.save_pretrained(output_dir)
+            torch.save(self.args, os.path.join(output_dir, TRAINING_ARGS_NAME))
+        self.accelerator.wait_for_everyone()
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        self._shard(self.model)
+        super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _optimizer_state(self) -> dict[str, Any]:
+        return {
+            "optimizer": self.optimizer,
+            "scheduler": self.lr_scheduler,
+            "batch_size": self.get_total_train_batch_size(self.args),
+        }
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        shardwise.save(Path(output_dir, _OPTIMIZER_FOLDER), self._optimizer_state())
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is None or not (folder := Path(checkpoint, _OPTIMIZER_FOLDER)).exists():
+            super()._load_optimizer_and_scheduler(checkpoint)  # The stock trainer wrote it.
+            return
+        state = self._optimizer_state()
+        now = state["batch_size"]
+        shardwise.load(folder, state)
+        if state["batch_size"] != now and self.is_world_process_zero():
+            warnings.warn(
+                f"a step took {state['batch_size']} examples when {checkpoint} was saved, and takes {now} now. The "
+                "trainer counts steps, so it will repeat or skip examples. To continue exactly, keep the product of "
+                "ranks, per_device_train_batch_size and gradient_accumulation_steps",
+                stacklevel=1,
+            )
+
+
+class ShardwiseTrainer(ShardwiseTrainerMixin, transformers.Trainer):
+    """Takes the place of `transformers.Trainer`: the same arguments, and the options of `shard` as keywords."""
+
+
+def _check_arguments(args: transformers.TrainingArguments) -> None:
+    for name in ("fsdp", "deepspeed", "parallelism_config"):
+        if getattr(args, name, None):
+            raise UsageError(f"remove {name}= from the training arguments: Shardwise takes its place")
+    if args.save_on_each_node:
+        raise UsageError("save_on_each_node=True is not supported: put output_dir on a disk that all hosts share")
+    if args.n_gpu > 1:
+        raise UsageError(f"this process sees {args.n_gpu} GPUs. Start one for each: torchrun --nproc-per-node gpu")
