@@ -28,7 +28,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from shardwise.comm.team import Team
-from shardwise.errors import UsageError
+from shardwise.errors import UnsupportedError, UsageError
 from shardwise.tensor.pieces import piece_of, team_of
 from shardwise.tensor.sharded import ShardedTensor
 
@@ -36,6 +36,7 @@ _SKETCH = 31  # A prime, so that the sums cut across rows and columns, whose gra
 _MIN_VARIANCE = 1e-6
 _MIN_FIT = 0.999
 _KEY = "adascale"
+PIPELINE_MARK = "_shardwise_in_pipeline"  # An attribute of the parameters of a pipeline stage.
 
 
 @dataclass(frozen=True)
@@ -161,7 +162,7 @@ class AdaScale(Optimizer):
         raise AttributeError(f"'AdaScale' object has no attribute {name!r}")
 
     def __getstate__(self) -> dict[str, Any]:
-        raise UsageError("AdaScale cannot be pickled or copied. Use its state_dict().")
+        raise UnsupportedError("AdaScale cannot be pickled or copied. Use its state_dict().")
 
     def _check_between_steps(self, method: str) -> None:
         if self._meter.passes:
@@ -233,6 +234,8 @@ class _Meter:
         self._sums.clear()
         self._readings = None
         for parameter in self._parameters():
+            if hasattr(parameter, PIPELINE_MARK):
+                raise UnsupportedError("AdaScale cannot measure a pipeline. Use the plain optimizer there.")
             if parameter.requires_grad and parameter not in self._hooks:
                 self._hooks[parameter] = parameter.register_hook(partial(_observe, weakref.ref(self), id(parameter)))
 

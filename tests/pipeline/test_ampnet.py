@@ -72,8 +72,7 @@ def spirals(count, generator):
     return 2 * radius[:, None] * torch.stack([angle.cos(), angle.sin()], dim=1), labels
 
 
-@pytest.mark.parametrize("recompute", ["never", "always"])
-def test_async_learns_to_tell_two_spirals_apart(recompute):
+def test_async_learns_to_tell_two_spirals_apart():
     def job(rank):
         torch.manual_seed(0)
         generator = torch.Generator().manual_seed(0)
@@ -81,7 +80,7 @@ def test_async_learns_to_tell_two_spirals_apart(recompute):
             nn.Linear(2, 48), nn.GELU(), nn.Linear(48, 48), nn.LayerNorm(48), nn.GELU(), nn.Linear(48, 2)
         )
         pipeline = Pipeline(
-            model, loss_fn=nn.CrossEntropyLoss(), chunks=2, schedule="async", balance=[2, 3, 1], recompute=recompute
+            model, loss_fn=nn.CrossEntropyLoss(), chunks=2, schedule="async", balance=[2, 3, 1], recompute="except_last"
         )
         pipeline.fit((spirals(128, generator) for _ in range(150)), torch.optim.Adam(pipeline.parameters(), lr=0.01))
         points, labels = spirals(500, torch.Generator().manual_seed(1))

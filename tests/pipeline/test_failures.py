@@ -1,3 +1,4 @@
+import copy
 import os
 import threading
 
@@ -5,7 +6,8 @@ import pytest
 import torch
 from torch import nn
 
-from shardwise.errors import RankError, UsageError
+from shardwise import AdaScale
+from shardwise.errors import RankError, UnsupportedError, UsageError
 from shardwise.pipeline import Pipeline, pop
 from tests.pipeline.models import Apply, adamw, assert_part_of, batch, keep, mlp, mse
 from tests.ranks import rank_outcomes, run_ranks
@@ -32,6 +34,8 @@ def test_bad_arguments_raise_on_every_rank():
             (mlp(), {"recompute": True}, "recompute must be one of"),
             (mlp(), {"sharding": {"stage": 2}}, "needs a mesh"),
             (mlp(), {"mesh": "hybrid"}, "must be a DeviceMesh"),
+            (mlp(), {"timeout": 0}, "positive number of seconds"),
+            (mlp().to("meta"), {}, "is on the meta device"),
             (mlp()[:1], {}, "2 stages need a layer each"),
             (nn.Linear(2, 2), {}, "needs an nn.Sequential"),
             (tied(), {"balance": [2, 1]}, "'0.weight' and '2.weight' are the same weight, but balance"),
@@ -52,6 +56,10 @@ def test_bad_arguments_raise_on_every_rank():
         for call, message in calls:
             with pytest.raises(UsageError, match=message):
                 call()
+        with pytest.raises(UnsupportedError, match="cannot be pickled or copied"):
+            copy.deepcopy(pipeline)
+        with pytest.raises(UnsupportedError, match="AdaScale cannot measure a pipeline"):
+            AdaScale(adamw(pipeline))
 
     run_ranks(job, 2)
 

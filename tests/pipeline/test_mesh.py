@@ -31,7 +31,11 @@ def test_sharded_stages_match_one_process(schedule, axes):
         mesh, reference = mesh_of(*axes), mlp()
         expected = train(reference, batches)
         replica = mesh.get_local_rank(1 - axes.index("pp"))
-        for recompute, sharding in (("never", None), ("except_last", {"units": [nn.Linear]}), ("always", {"stage": 1})):
+        for recompute, sharding in (
+            ("never", None),
+            ("except_last", {"units": [nn.Linear], "transport": "network"}),
+            ("always", {"stage": 1}),
+        ):
             pipeline = Pipeline(
                 mlp(rank), loss_fn=mse, chunks=3, schedule=schedule, recompute=recompute, mesh=mesh, sharding=sharding
             )
@@ -48,12 +52,14 @@ def test_sharded_stages_match_one_process(schedule, axes):
     run_ranks(job, 4)
 
 
-def test_sharded_async_matches_the_simulation():
+@pytest.mark.parametrize("transport", ["shared_memory", "network"])
+def test_sharded_async_matches_the_simulation(transport):
     batches = [batch(6, seed) for seed in range(5)]
 
     def job(rank):
         weights, losses = simulate(2, batches, range(5))
-        pipeline = Pipeline(chain(2), loss_fn=mse, chunks=1, schedule="async", mesh=mesh_of("pp", "shard"))
+        mesh, sharding = mesh_of("pp", "shard"), {"transport": transport}
+        pipeline = Pipeline(chain(2), loss_fn=mse, chunks=1, schedule="async", mesh=mesh, sharding=sharding)
         optimizer = torch.optim.SGD(pipeline.parameters(), lr=RATE)
         assert pipeline.fit(share_of(batches, rank % 2), optimizer) == pytest.approx(losses)
         assert_close([parameter.full() for parameter in pipeline.parameters()], [weights[pipeline.stage]])
@@ -73,5 +79,36 @@ def test_mistakes_on_a_mesh_reach_every_rank():
         model = nn.Sequential(*mlp(), Apply(lambda x: x if rank != 3 else 1 / 0))
         with pytest.raises(RankError, match=r"stage 1 \(rank 3\).*ZeroDivisionError"):
             Pipeline(model, loss_fn=mse, mesh=mesh, chunks=2).forward_backward(*batch(4))
+
+    run_ranks(job, 4)
+
+
+def test_a_deferred_model_starts_from_the_same_weights_with_and_without_sharding():
+    def job(rank):
+        states = []
+        for options in ({"mesh": mesh_of("pp", "shard")}, {"sample": batch(2)[0]}):
+            with shardwise.deferred_init():
+                model = mlp()
+            pipeline = Pipeline(model, loss_fn=mse, **options)
+            states.append(shardwise.full_state_dict(pipeline))
+            (reference := mlp()).load_state_dict(states[0])
+            assert pipeline.fit([batch(8)], adamw(pipeline)) == pytest.approx(train(reference, [batch(8)]))
+            assert_part_of(pipeline, reference)
+        assert_close(*states)
+
+    run_ranks(job, 4)
+
+
+def test_async_replicas_may_fail_or_run_out_of_batches_alone():
+    def job(rank):
+        armed = [rank == 1]
+        model = nn.Sequential(Apply(lambda x: 1 / 0 if armed[0] else x), *mlp())
+        pipeline = Pipeline(model, loss_fn=mse, chunks=2, schedule="async", mesh=mesh_of("pp", "shard"))
+        with pytest.raises(RankError, match=r"stage 0 \(rank 1\).*ZeroDivisionError"):
+            pipeline.fit([batch(4)] * 3, adamw(pipeline))
+        armed[0] = False
+        losses = pipeline.fit([batch(4)] * (1 + 3 * (rank % 2)), adamw(pipeline))
+        assert len(losses) == 4
+        assert losses[-1] < losses[0]
 
     run_ranks(job, 4)

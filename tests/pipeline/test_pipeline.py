@@ -54,6 +54,17 @@ def test_gradients_accumulate_and_clip_as_in_one_process():
     run_ranks(job, 3)
 
 
+def test_load_state_dict_takes_the_whole_model():
+    def job(rank):
+        pipeline, reference = Pipeline(mlp(), loss_fn=mse), mlp(seed=1)
+        pipeline.load_state_dict(reference.state_dict())
+        assert_part_of(pipeline, reference)
+        with pytest.raises(RuntimeError, match=r'Unexpected key.s. in state_dict: "9.bias"\.'):
+            pipeline.load_state_dict(reference.state_dict() | {"9.bias": torch.ones(1)})
+
+    run_ranks(job, 2)
+
+
 def test_skip_connections_cross_stages():
     batches = [batch(7, seed) for seed in range(2)]
 
@@ -144,14 +155,14 @@ def test_batch_norm_statistics_are_those_of_the_whole_batch():
 
 
 def test_recomputation_runs_when_asked_and_changes_nothing():
+    def block(width):
+        """Draws random numbers, reads a buffer that it updates, and keeps running statistics."""
+        linear = nn.utils.parametrizations.spectral_norm(nn.Linear(5, width))
+        norm = nn.InstanceNorm1d(1, track_running_stats=True)
+        return nn.Sequential(linear, nn.Unflatten(1, (1, width)), norm, nn.Flatten(), nn.Dropout(), nn.Tanh())
+
     def job(rank):
-        torch.manual_seed(0)
-        model = nn.Sequential(
-            *(
-                nn.Sequential(nn.utils.parametrizations.spectral_norm(nn.Linear(5, width)), nn.Dropout(), nn.Tanh())
-                for width in (5, 3)
-            )
-        ).double()
+        model = nn.Sequential(block(5), block(3)).double()
         results = {}
         for recompute, runs in (("never", 4), ("except_last", 7), ("always", 8)):
             pipeline = Pipeline(copy.deepcopy(model), loss_fn=mse, chunks=4, recompute=recompute, schedule="gpipe")

@@ -38,7 +38,8 @@ def check_arguments(
             raise UsageError(f"{sorted(taken)} cannot be in sharding=. They are arguments of the pipeline itself.")
         names = list(layers_of(model))
         tensors = [
-            (name, t.shape, t.dtype, t.is_meta) for name, t in (*model.named_parameters(), *model.named_buffers())
+            (name, t.shape, t.dtype, t.is_meta, type(t))
+            for name, t in (*model.named_parameters(), *model.named_buffers())
         ]
         digest = xxhash.xxh64_hexdigest(repr((names, tensors)).encode())
         return {name: repr(value) for name, value in {**options, "mesh": chains}.items()} | {"the model": digest}

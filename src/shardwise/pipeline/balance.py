@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from shardwise.engine.start import check_values_exist, fill_unsharded
 from shardwise.errors import UsageError
 from shardwise.pipeline.parcel import Parcel, pack
 from shardwise.pipeline.skip import carrying
@@ -19,6 +20,13 @@ Layers = dict[str, nn.Module]
 # A trained weight also has a gradient and, with Adam, two moments.
 _COPIES_IN_TRAINING = 4
 _TIMED_RUNS = 3
+
+
+def materialise(layer: nn.Module, device: torch.device) -> nn.Module:
+    """Put `layer` on `device`, giving values to weights from `deferred_init`."""
+    check_values_exist(layer, {})
+    fill_unsharded(layer, list(layer.parameters()), {})
+    return layer.to(device)
 
 
 def check_balance(balance: Sequence[int] | str, layers: Layers, stages: int) -> list[int]:
@@ -120,7 +128,7 @@ def _profile(layers: Layers, sample: Any, device: torch.device, measure: Callabl
     def trials() -> Iterator[_Trial]:
         arriving = pack((sample, {}))
         for layer in layers.values():
-            trial = _Trial(copy.deepcopy(layer).to(device), arriving, device)
+            trial = _Trial(materialise(copy.deepcopy(layer), device), arriving, device)
             leaving = trial.forward()  # Also the warm-up.
             arriving = leaving._replace(tensors=[t.detach().requires_grad_(t.requires_grad) for t in leaving.tensors])
             yield trial

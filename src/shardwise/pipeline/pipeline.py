@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Literal, NamedTuple, NoReturn
 
 import torch
@@ -9,13 +10,15 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
+from shardwise.adascale import PIPELINE_MARK
 from shardwise.api import shard
 from shardwise.comm.device import choose_device
 from shardwise.comm.mesh import start_process_group
 from shardwise.comm.team import Team
-from shardwise.errors import RankError, UsageError
+from shardwise.errors import RankError, UnsupportedError, UsageError
 from shardwise.pipeline.ampnet import AsyncSchedule
 from shardwise.pipeline.arguments import check_arguments, check_count
+from shardwise.pipeline.balance import materialise
 from shardwise.pipeline.batch import chunk_sizes, count_rows, cut, join
 from shardwise.pipeline.losses import Losses
 from shardwise.pipeline.parcel import Parcel
@@ -62,6 +65,8 @@ class Pipeline(nn.Module):
         timeout: float | None = None,
     ) -> None:
         super().__init__()
+        if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
+            raise UsageError(f"timeout must be a positive number of seconds, not {timeout!r}.")
         weights = sequential.parameters() if isinstance(sequential, nn.Module) else ()
         device = choose_device(device, next((weight.device for weight in weights), torch.device("cpu")))
         start_process_group(device)
@@ -78,11 +83,15 @@ class Pipeline(nn.Module):
             if mesh is not None and mesh.ndim > 1:
                 shard(own, mesh=data_mesh_of(mesh), device=device, timeout=timeout, **(sharding or {}))
             else:
-                own.to(device)
+                materialise(own, device)
 
         agree(team, "setting up the pipeline's stages", settle)
         for name, layer in children_of(own).items():
             self.add_module(name, layer)
+        overlook = partial(_overlook, layers.keys() - children_of(own).keys())
+        self.register_load_state_dict_post_hook(overlook)  # type: ignore[no-untyped-call]
+        for parameter in self.parameters():
+            setattr(parameter, PIPELINE_MARK, True)
         self.training = sequential.training
         self._settings = _Settings(own, loss_fn, chunks or _CHUNKS_PER_STAGE * place.stages, schedule, recompute)
         self._flushing = FlushingSchedule(schedule, place)
@@ -170,6 +179,9 @@ class Pipeline(nn.Module):
     def forward(self, *_: Any, **__: Any) -> NoReturn:
         raise UsageError("A pipeline is not called like a model. Use forward_backward, evaluate or predict.")
 
+    def __getstate__(self) -> NoReturn:
+        raise UnsupportedError("A pipeline cannot be pickled or copied. Use shardwise.save or full_state_dict.")
+
     def _check_step_every(self, step_every: int | None) -> None:
         if step_every is not None and self._settings.schedule != "async":
             raise UsageError('step_every is for schedule="async". The other schedules step once a batch.')
@@ -241,6 +253,11 @@ class _Settings(NamedTuple):
     chunks: int
     schedule: str
     recompute: str
+
+
+def _overlook(other_layers: set[str], _: nn.Module, result: Any) -> None:
+    """Lets `load_state_dict` take the whole model's keys."""
+    result.unexpected_keys[:] = [key for key in result.unexpected_keys if key.partition(".")[0] not in other_layers]
 
 
 def _micro_batches(inputs: Any, targets: Any, sizes: list[int], weight_per_row: float) -> list[Parcel]:

@@ -19,7 +19,8 @@ def recomputed(layers: nn.Module, function: Callable[..., Any], tensors: list[Te
     changed: Buffers = []
     result = checkpoint(function, *tensors, use_reentrant=False, context_fn=lambda: (nullcontext(), _using(changed)))
     for (module, name, buffer), (version, copy) in zip(found, before, strict=True):
-        if getattr(module, name) is not buffer or _torch.version(buffer) != version:
+        edited = getattr(module, name) is not buffer or _torch.version(buffer) != version
+        if edited or getattr(module, "track_running_stats", False):  # Normalisation kernels leave the version alone.
             changed.append((module, name, copy))
     return result
 

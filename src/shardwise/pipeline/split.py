@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from shardwise.engine.deferred import DeferredTensor
 from shardwise.errors import UsageError
 from shardwise.pipeline.balance import Layers, check_balance, choose_balance, size_costs, time_costs
 from shardwise.pipeline.place import Place, agree
@@ -68,4 +69,5 @@ def take_stage(layers: Layers, balance: list[int], place: Place) -> nn.Sequentia
 
 
 def _values(stage: nn.Module) -> list[Tensor]:
-    return [t.detach() for t in (*stage.parameters(), *stage.buffers()) if t.numel() and not t.is_meta]
+    tensors = (*stage.parameters(), *stage.buffers())
+    return [t.detach() for t in tensors if t.numel() and not t.is_meta and not isinstance(t, DeferredTensor)]
