@@ -70,9 +70,10 @@ def shard(
     unit_modules = choose_units(model, units)
     recomputed = choose_recomputed(model, unit_modules, recompute)
 
-    _move(model)
     for parameter in model.parameters():
+        _move(parameter)
         _shard_parameter(parameter, mesh)
+    _replace_buffers(model, lambda buffer: buffer.to(torch_xla.device()))
     for module in recomputed:
         module.forward = functools.wraps(module.forward)(functools.partial(_recompute, module, module.forward))
     for unit in unit_modules:
@@ -137,16 +138,13 @@ def _checked(mesh: xs.Mesh | None) -> xs.Mesh:
     return mesh
 
 
-def _move(model: nn.Module) -> None:
+def _move(parameter: nn.Parameter) -> None:
     """`model.to("xla")` would replace the parameters, which unties shared ones and orphans an optimizer."""
     device = torch_xla.device()
-    for parameter in model.parameters():
-        if parameter.device.type != device.type:
-            moved = nn.Parameter(parameter.detach().to(device), parameter.requires_grad)
-            moved.grad = None if parameter.grad is None else parameter.grad.to(device)
-            vars(moved).update(vars(parameter))
-            torch.utils.swap_tensors(parameter, moved)
-    _replace_buffers(model, lambda buffer: buffer.to(device))
+    if parameter.device.type != device.type:
+        moved = nn.Parameter(parameter.detach().to(device), parameter.requires_grad)
+        moved.grad = None if parameter.grad is None else parameter.grad.to(device)
+        _torch.swap_contents(parameter, moved)
 
 
 def _shard_parameter(parameter: nn.Parameter, mesh: xs.Mesh) -> None:

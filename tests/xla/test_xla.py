@@ -23,6 +23,7 @@ from tests.xla.models import Block, Transformer, adamw, batches, train, trained_
 torch_xla = pytest.importorskip("torch_xla")
 
 import torch_xla.distributed.spmd as xs  # noqa: E402
+from torch_xla.debug import metrics  # noqa: E402
 
 from shardwise import xla  # noqa: E402
 
@@ -158,6 +159,29 @@ def test_recomputation_replays_dropout_and_updates_buffers_once():
     (once, expected), (twice, actual) = results(plain), results(model)
     assert (once, twice) == (1, 2)
     assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_recomputation_under_autocast():
+    def gradients(**options):
+        model = xla.shard(Transformer(), units=[Block], **options)
+        with torch.autocast("xla", torch.bfloat16):
+            output = model(xla.shard_batch(batches()[0][:, 1:]))
+        assert output.dtype == torch.bfloat16
+        output.float().square().mean().backward()
+        torch_xla.sync()
+        return [parameter.grad.cpu() for parameter in model.parameters()]
+
+    assert_close(gradients(recompute=True), gradients(), atol=1e-3, rtol=2e-2)
+
+
+def test_steady_steps_compile_nothing():
+    model = xla.shard(Transformer(), recompute=True)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    compilations = []
+    for tokens in xla.Prefetcher(batches(5)):
+        compilations.append(metrics.counter_value("UncachedCompile"))
+        train(model, optimizer, [tokens])
+    assert compilations[2] == metrics.counter_value("UncachedCompile")
 
 
 def test_recomputation_sits_behind_a_barrier():
