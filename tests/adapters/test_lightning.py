@@ -7,6 +7,7 @@ import lightning
 import pytest
 import torch
 from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint
+from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
@@ -162,17 +163,27 @@ def test_three_ranks_continue_the_run(stock, sharded, folder):
 
 
 def test_precisions(stock, tmp_path):
+    expected = {  # The dtypes of a weight in forward, and as it is stored.
+        "bf16-mixed": ({torch.bfloat16}, torch.float32),
+        "16-mixed": ({torch.float16}, torch.float32),
+        "bf16-true": ({torch.bfloat16}, torch.bfloat16),
+    }
+
     def job(rank):
         found = {}
-        for precision in ("bf16-mixed", "bf16-true"):
-            module = Regressor()
-            trainer = trainer_for(2, ShardwiseStrategy(), tmp_path / precision, precision=precision)
+        for precision in expected:
+            # On the CPU, Lightning would swap float16 for bfloat16, unless it is given the plugin.
+            setting = (
+                {"plugins": MixedPrecision(precision, "cpu")} if "mixed" in precision else {"precision": precision}
+            )
+            module, trainer = Regressor(), trainer_for(2, ShardwiseStrategy(), tmp_path / precision, **setting)
+            if precision == "16-mixed":
+                trainer.precision_plugin.scaler = torch.amp.GradScaler("cpu", init_scale=64)
             trainer.fit(module, batches(2), batches(2, 12))
             found[precision] = module.dtypes, module.scale.dtype
             assert trainer.callback_metrics["loss"].item() == pytest.approx(stock["plain"]["loss"], rel=0.03)
         return found
 
-    expected = {"bf16-mixed": ({torch.bfloat16}, torch.float32), "bf16-true": ({torch.bfloat16}, torch.bfloat16)}
     assert run_ranks(job, 2) == [expected] * 2
 
 

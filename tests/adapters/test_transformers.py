@@ -206,6 +206,9 @@ def test_bf16_gathers_in_bf16_and_keeps_float32_weights(stock, tmp_path):
 
 def test_settings_that_cannot_work_are_refused(tmp_path):
     def job(rank):
+        if not torch.accelerator.is_available():
+            with pytest.raises(UsageError, match="2 ranks, but the trainer sees 1"):
+                make(ShardwiseTrainer, llama(), tmp_path, use_cpu=False)
         with pytest.raises(UsageError, match="save_on_each_node"):
             make(ShardwiseTrainer, llama(), tmp_path, save_on_each_node=True)
         with pytest.raises(UsageError, match="remove fsdp="):
