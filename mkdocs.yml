@@ -1,0 +1,60 @@
+site_name: Shardwise
+site_description: Fully sharded data-parallel training for PyTorch
+strict: true
+
+nav:
+  - Getting started: index.md
+  - Guides:
+      - The contract: contract.md
+      - Choosing options: options.md
+      - Memory: memory.md
+      - Checkpoints: checkpoints.md
+      - Trainer, Lightning and Accelerate: trainers.md
+      - Loader: loader.md
+      - AdaScale: adascale.md
+      - Pipelines: pipeline.md
+      - PyTorch/XLA: xla.md
+      - Coming from other systems: migrating.md
+  - The command line:
+      - Data: data.md
+  - Reference:
+      - API: api.md
+      - Errors: errors.md
+      - The checkpoint format: checkpoint-format.md
+      - Architecture: architecture.md
+      - Performance: performance.md
+
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections]
+
+markdown_extensions:
+  - toc: {permalink: true}
+  - pymdownx.highlight
+  - pymdownx.superfences:
+      relaxed_headers: true # Allows the word "fragment" after a block's language.
+      custom_fences:
+        - name: mermaid
+          class: mermaid
+          format: !!python/name:pymdownx.superfences.fence_code_format
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            filters: ["!^_"]
+            heading_level: 3
+            merge_init_into_class: true
+            separate_signature: true
+            show_root_heading: true
+            show_source: false
+            docstring_options: {warn_missing_types: false}
