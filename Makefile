@@ -3,8 +3,11 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 XLA_VENV ?= .venv-xla
+TORCH_oldest := torch==2.11.*
+TORCH_newest := torch
+CORE_TESTS := tests/contract tests/comm tests/tensor tests/engine tests/test_torch.py
 
-.PHONY: demo test test-xla lint
+.PHONY: docs dist test-versions demo test test-xla lint
 
 demo: $(READY)
 	$(BIN)/shardwise train
@@ -16,6 +19,27 @@ test: $(READY)
 test-xla: $(READY) $(XLA_VENV)/.ready
 	LD_LIBRARY_PATH="$$($(PYTHON) -c 'import sysconfig; print(sysconfig.get_config_var("LIBDIR"))')" \
 	PJRT_DEVICE=CPU CPU_NUM_DEVICES=4 MAIN_PYTHON=$(BIN)/python $(XLA_VENV)/bin/pytest -q tests/xla $(ARGS)
+
+test-versions: test-torch-oldest test-torch-newest
+
+# Each has an environment of several GB. The upgrade runs every time, so that "newest" stays true.
+test-torch-%:
+	$(PYTHON) -m venv .venv-torch-$*
+	.venv-torch-$*/bin/pip install --quiet --no-compile --upgrade "$(TORCH_$*)"
+	.venv-torch-$*/bin/pip install --quiet --no-compile --editable . \
+		transformers peft cloudpickle expecttest hypothesis pytest pytest-timeout pytest-xdist
+	.venv-torch-$*/bin/pip list | grep '^torch '
+	.venv-torch-$*/bin/pytest -q -n 2 $(CORE_TESTS) $(ARGS)
+
+docs: $(READY)
+	$(BIN)/mkdocs build --strict
+
+dist:
+	rm -rf dist
+	$(PYTHON) -m venv .venv-build
+	.venv-build/bin/pip install --quiet --upgrade build twine
+	.venv-build/bin/python -m build
+	.venv-build/bin/twine check --strict dist/*
 
 lint: $(READY)
 	$(BIN)/ruff check .

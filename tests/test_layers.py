@@ -1,0 +1,69 @@
+"""Imports point down the list of layers, never up, and only the top layers need optional packages."""
+
+import ast
+import sys
+from pathlib import Path
+
+import shardwise
+
+PACKAGE = Path(shardwise.__file__).parent
+
+# From the top.
+LAYERS = [
+    "__main__",
+    "cli",
+    "train",
+    "lightning",
+    "transformers",
+    "xla",
+    "_adapters",
+    "pipeline",
+    "adascale",
+    "loader",
+    "__init__",
+    "api",
+    "checkpoint",
+    "engine",
+    "planning",
+    "tensor",
+    "comm",
+    "layout",
+    "errors",
+    "_torch",
+]
+DEPTH = {part: depth for depth, part in enumerate(LAYERS)}
+REQUIRED = {"torch", "safetensors", "fsspec", "xxhash", "numpy", "typer", "rich", "shardwise", *sys.stdlib_module_names}
+
+
+def imports():
+    """Every import, in functions and for types too, as the importing part, the place and the dotted name."""
+    for path in sorted(PACKAGE.rglob("*.py")):
+        relative = path.relative_to(PACKAGE)
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                assert not getattr(node, "level", 0), f"{relative}:{node.lineno} has a relative import"
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                for alias in node.names:
+                    yield relative.parts[0].removesuffix(".py"), f"{relative}:{node.lineno}", prefix + alias.name
+
+
+def test_every_part_has_a_layer():
+    assert {path.relative_to(PACKAGE).parts[0].removesuffix(".py") for path in PACKAGE.rglob("*.py")} == set(DEPTH)
+
+
+def test_imports_point_down():
+    wrong = []
+    for part, place, name in imports():
+        package, target, *_ = *name.split("."), "__init__"
+        target = target if target in DEPTH else "__init__"
+        # `__init__` only lists the public names, wherever they live.
+        if package == "shardwise" and part != "__init__" and DEPTH[target] < DEPTH[part]:
+            wrong.append(f"{place} imports {name}")
+    assert wrong == []
+
+
+def test_only_the_command_and_the_adapters_import_optional_packages():
+    below = [(place, name) for part, place, name in imports() if DEPTH[part] > DEPTH["xla"]]
+    optional = {(place.partition(":")[0], name) for place, name in below if name.partition(".")[0] not in REQUIRED}
+    # `weights=` may be a hub name. Only then is the hub's client imported, and its absence is a clear error.
+    assert optional == {("checkpoint/pretrained.py", "huggingface_hub")}
