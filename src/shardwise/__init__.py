@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from shardwise.engine.gathered import gathered, no_sync
     from shardwise.engine.report import report
     from shardwise.loader import Loader
+    from shardwise.planning.plan import plan
     from shardwise.planning.precision import Precision
     from shardwise.tensor.sharded import ShardedTensor
 
@@ -36,6 +37,7 @@ __all__ = [
     "gathered",
     "load",
     "no_sync",
+    "plan",
     "report",
     "save",
     "shard",
@@ -53,6 +55,7 @@ _MODULES = {
     "gathered": "engine.gathered",
     "load": "checkpoint.load",
     "no_sync": "engine.gathered",
+    "plan": "planning.plan",
     "report": "engine.report",
     "save": "checkpoint.save",
     "shard": "api",

@@ -171,6 +171,11 @@ def profiler_is_on() -> bool:
     return bool(torch.autograd.profiler._is_profiler_enabled)
 
 
+def compiler_is_inspecting() -> bool:
+    """torch.compile reads `.grad` of every tensor that it meets."""
+    return torch._guards.CompileContext.try_get() is not None
+
+
 def never_compiled(function: _Function) -> _Function:
     """`torch.compiler.disable`, without importing the compiler until the first call."""
     return cast(_Function, torch._disable_dynamo(function))
@@ -189,6 +194,19 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
 
 def is_batch_norm(module: nn.Module) -> bool:
     return isinstance(module, nn.modules.batchnorm._BatchNorm)
+
+
+def prepend_forward_pre_hook(module: nn.Module, id: int, hook: Callable[..., Any], with_kwargs: bool = False) -> None:
+    module._forward_pre_hooks[id] = hook
+    cast(Any, module._forward_pre_hooks).move_to_end(id, last=False)
+    if with_kwargs:
+        module._forward_pre_hooks_with_kwargs[id] = True
+
+
+def add_final_forward_hook(module: nn.Module, id: int, hook: Callable[..., None]) -> None:
+    """It runs even if forward raises."""
+    module._forward_hooks[id] = hook
+    module._forward_hooks_always_called[id] = True
 
 
 def before_load_state_dict(module: nn.Module, hook: Callable[..., None]) -> None:
@@ -254,3 +272,8 @@ def before_threads_are_joined(callback: Callable[[], None]) -> None:
 DispatchMode = torch.utils._python_dispatch.TorchDispatchMode
 no_dispatch_modes: Callable[[], Any] = torch.utils._python_dispatch._disable_current_modes
 PARAMETER_MARK = "_is_param"  # makes a tensor subclass count as a Parameter
+
+
+def follow_view_in_place(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Give a wrapper subclass the shape that an operator such as `squeeze_` would."""
+    return torch.utils._python_dispatch.return_and_correct_aliasing(operator, args, kwargs, args[0])

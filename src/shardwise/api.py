@@ -1,8 +1,10 @@
 """`shard`: checks its arguments, and joins the parts below."""
 
+from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
 from typing import Literal, TypeVar
+from weakref import ref
 
 import torch
 from torch import nn
@@ -14,7 +16,9 @@ from shardwise.comm.grid import Grid
 from shardwise.comm.mesh import Mesh, data_ranks, start_process_group
 from shardwise.comm.shared_memory import choose_transport
 from shardwise.comm.team import Team
+from shardwise.comm.transport import Transport
 from shardwise.engine import build, start, strays
+from shardwise.engine.budget import Budget
 from shardwise.engine.offload import host_memory, parking_hooks
 from shardwise.engine.preflight import check_model, check_ranks_agree
 from shardwise.engine.recompute import recompute_in_backward
@@ -22,11 +26,13 @@ from shardwise.engine.runner import Runner
 from shardwise.engine.scopes import attach_scopes
 from shardwise.engine.sharding import Settings, Sharding
 from shardwise.errors import UsageError
+from shardwise.planning.footprint import Setup
 from shardwise.planning.offload import Offload, OffloadLike, resolve_offload
 from shardwise.planning.precision import Precision, PrecisionLike, resolve_precision
 from shardwise.planning.recompute import Recompute, choose_recomputed
 from shardwise.planning.selectors import Selectors, select_parameters
-from shardwise.planning.units import Units, partition
+from shardwise.planning.sizes import parse_size
+from shardwise.planning.units import Partition, Units, partition
 from shardwise.tensor.optimizer import install_hooks
 
 ModelT = TypeVar("ModelT", bound=nn.Module)
@@ -43,6 +49,7 @@ def shard(
     recompute: Recompute = None,
     offload: OffloadLike = None,
     prefetch: int | None = None,
+    memory: str | int | None = None,
     device: torch.device | str | int | None = None,
     weights: Weights = None,
     transport: Literal["auto", "network", "shared_memory"] = "auto",
@@ -65,24 +72,22 @@ def shard(
         offload: "cpu" keeps shards, gradients and the optimizer in host memory, and a folder keeps them in mapped
             files. "activations" keeps saved activations in host memory. A list combines them.
         prefetch: How many units are gathered ahead of the arithmetic. By default, one.
+        memory: What this rank's tensors may take, such as "20GB". Unless `stage` and `recompute` say otherwise, as
+            few blocks are recomputed and as many units kept gathered as that allows. Rank 0 prints the choice.
         device: By default, this rank's accelerator, or the CPU if there is none.
         weights: Where each rank reads its share of the first values: a safetensors file, a Hugging Face folder or hub
             name, or a checkpoint. With `deferred_init`, the model never exists whole.
         transport: "shared_memory" for CPU ranks on one host, "network" for any, or "auto".
         timeout: How long to wait, in seconds, before naming a rank as stuck. By default, 30 minutes.
     """
-    stage = _choice("stage", 3 if stage is None else stage, (0, 1, 2, 3))
+    level = _choice("stage", 3 if stage is None else stage, (0, 1, 2, 3))
     away = resolve_offload(offload)
     way_name = _transport(transport, away)
-    if prefetch is not None and (type(prefetch) is not int or prefetch < 0):
-        raise UsageError(f"prefetch={prefetch!r}: expected a number of units, 0 or more")
+    limit = None if memory is None else parse_size(memory)
     seconds = _seconds(timeout)
-    if not isinstance(model, nn.Module):
-        raise UsageError(f"shard() takes a torch.nn.Module, not {type(model).__name__}")
-    home = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
-    place = devices.choose_device(device, home)
-    dtypes, depth = _precision(precision, place), 1 if prefetch is None else prefetch
-    settings = Settings(stage, depth, dtypes, host_memory(away, place), parking_hooks(away, place))
+    place = _device(device, model)
+    dtypes = _precision(precision, place)
+    settings = Settings(level, _prefetch(prefetch), dtypes, host_memory(away, place), parking_hooks(away, place))
     start_process_group(place)
     ranks = data_ranks(mesh, seconds)
 
@@ -91,34 +96,61 @@ def shard(
         check_model(model, ignored)
         start.check_values_exist(model, sources)
         parts = partition(model, units, ignored)
-        recomputed = choose_recomputed(model, parts.modules, recompute)
-        shards = ranks.shards if stage else 1
-        options = f"{stage=}, {shards=}, transport={way_name!r}, {dtypes}, {place.type}, offload={away.state}"
-        check_ranks_agree(team, model, parts, f"{options}, {len(sources)} tensors from weights=")
-        grid = Grid.of(team, shards, place)
-        largest = max(
-            (sum(p.numel() * p.element_size() for p in u.parameters.values()) for u in parts.units), default=0
-        )
-        way = choose_transport(way_name, grid, largest)
-        with torch.inference_mode(False), torch.no_grad(), team.meetings.write("running shard()"):
-            sharding, claim = Sharding.create(way, settings, Runner.of(team))
-            resident = {unit.name for unit in parts.units if stage < 3}
-            build.shard_parameters(model, parts.units, resident, sharding, claim, partial(start.fill_bucket, sources))
-            start.fill_unsharded(model, ignored, sources)
-            build.place_buffers(model, grid, settings.precision.buffers)
-            for parameter in ignored:
-                parameter.data = parameter.data.to(place)
+        blocks = choose_recomputed(model, parts.modules, limit is not None if recompute is None else recompute)
+        shards = ranks.shards if level else 1
+        options = f"stage={level}, {shards=}, transport={way_name!r}, {dtypes}, {place.type}, offload={away.state}"
+        check_ranks_agree(team, model, parts, f"{options}, memory={bool(limit)}, {len(sources)} tensors from weights=")
+        way = choose_transport(way_name, Grid.of(team, shards, place), _largest_unit(parts))
+        budget = Budget(limit, model, parts, blocks, _setup(way, settings, away), stage) if limit else None
+        sharding = _shard_tensors(model, parts, ignored, sources, way, settings)
 
-    attach_scopes(model, parts, settings.precision.compute)
-    for module in recomputed:
-        entries = parts.gathers.get(module) or [
-            (m, name) for m in module.modules() for name in _torch.own_parameters(m)
-        ]
-        recompute_in_backward(module, [(_torch.own_parameters(owner), name) for owner, name in entries])
+    attach_scopes(model, parts, dtypes.compute)
+    switches = [_recompute_switch(block, parts) for block in blocks]
+    if budget is not None:
+        budget.attach(model, sharding, switches, fixed=recompute is not None)
+    else:
+        for switch in switches:
+            switch()
     strays.mark_ignored(model, ignored)
     install_hooks()
     devices.return_freed_memory()
     return model
+
+
+def _shard_tensors(
+    model: nn.Module,
+    parts: Partition,
+    ignored: set[nn.Parameter],
+    sources: start.Sources,
+    way: Transport,
+    settings: Settings,
+) -> Sharding:
+    grid = way.grid
+    with torch.inference_mode(False), torch.no_grad(), grid.team.meetings.write("running shard()"):
+        sharding, claim = Sharding.create(way, settings, Runner.of(grid.team))
+        build.shard_parameters(model, parts.units, sharding, claim, partial(start.fill_bucket, sources))
+        start.fill_unsharded(model, ignored, sources)
+        build.place_buffers(model, grid, settings.precision.buffers)
+        for parameter in ignored:
+            parameter.data = parameter.data.to(grid.device)
+    return sharding
+
+
+def _recompute_switch(block: nn.Module, parts: Partition) -> Callable[[], None]:
+    """What makes `block` recompute. It holds the block weakly, since `memory=` keeps it in a hook on the model."""
+    places = parts.gathers.get(block) or [(m, name) for m in block.modules() for name in _torch.own_parameters(m)]
+    entries, weak = [(_torch.own_parameters(owner), name) for owner, name in places], ref(block)
+    return lambda: None if (module := weak()) is None else recompute_in_backward(module, entries)
+
+
+def _largest_unit(parts: Partition) -> int:
+    return max((sum(parameter.nbytes for parameter in unit.parameters.values()) for unit in parts.units), default=0)
+
+
+def _setup(way: Transport, settings: Settings, offload: Offload) -> Setup:
+    grid, shared = way.grid, way.name == "shared_memory"
+    on_cpu = grid.device.type == "cpu"
+    return Setup(grid.team.size, grid.shards, settings.precision, offload, settings.prefetch, on_cpu, shared)
 
 
 _T = TypeVar("_T")
@@ -135,6 +167,18 @@ def _transport(transport: str, offload: Offload) -> str:
     if offload.state and transport == "shared_memory":
         raise UsageError('transport="shared_memory" keeps the weights in its own memory, so offload= cannot move them')
     return "network" if offload.state else transport
+
+
+def _device(device: torch.device | str | int | None, model: nn.Module) -> torch.device:
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"shard() takes a torch.nn.Module, not {type(model).__name__}")
+    return devices.choose_device(device, next((p.device for p in model.parameters()), torch.device("cpu")))
+
+
+def _prefetch(prefetch: int | None) -> int:
+    if prefetch is not None and (type(prefetch) is not int or prefetch < 0):
+        raise UsageError(f"prefetch={prefetch!r}: expected a number of units, 0 or more")
+    return 1 if prefetch is None else prefetch
 
 
 def _seconds(timeout: float | timedelta | None) -> float | None:

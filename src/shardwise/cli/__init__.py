@@ -17,6 +17,7 @@ from shardwise.errors import ShardwiseError
 
 COMMANDS = [
     "train",
+    "plan",
     "inspect",
     "verify",
     "export",

@@ -1,6 +1,6 @@
 """Turns a plain model into a sharded one, a unit at a time, so that the device never holds all of it."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from itertools import groupby
 
 import torch
@@ -13,6 +13,7 @@ from shardwise.engine.bucket import Bucket, Slot
 from shardwise.engine.sharding import Sharding
 from shardwise.engine.unit import Unit
 from shardwise.layout import FlatLayout
+from shardwise.planning.precision import exempt_parameters, sort_into_buckets
 from shardwise.planning.units import UnitPlan
 from shardwise.tensor.parameter import shard_in_place
 
@@ -30,21 +31,15 @@ def fill_from_first_rank(bucket: Bucket, parameters: list[nn.Parameter]) -> None
     bucket.flat.local.copy_(whole.view(grid.shards, -1)[grid.index])
 
 
-def shard_parameters(
-    model: nn.Module, plans: list[UnitPlan], resident: Collection[str], sharding: Sharding, claim: Claim, fill: Fill
-) -> None:
-    """Every rank calls this, inside a section. `resident` names the units that stay gathered."""
+def shard_parameters(model: nn.Module, plans: list[UnitPlan], sharding: Sharding, claim: Claim, fill: Fill) -> None:
+    """Every rank calls this, inside a section."""
     order = {parameter: index for index, parameter in enumerate(model.parameters())}
     exempt = exempt_parameters(model) if sharding.settings.precision.compute is not None else set()
     unit_of: dict[nn.Parameter, Unit] = {}
     for plan in plans:
-        unit = Unit(sharding, plan.name, plan.name in resident)
-        # Frozen weights lie apart, so that no gradient is sent for them.
-        kinds: dict[tuple[torch.dtype, bool, bool], dict[str, nn.Parameter]] = {}
-        for name, parameter in plan.parameters.items():
-            kinds.setdefault((parameter.dtype, parameter in exempt, parameter.requires_grad), {})[name] = parameter
-            unit_of[parameter] = unit
-        for (dtype, is_exempt, _), members in kinds.items():
+        unit = Unit(sharding, plan.name, resident=sharding.settings.stage < 3)
+        unit_of.update(dict.fromkeys(plan.parameters.values(), unit))
+        for (dtype, is_exempt, _), members in sort_into_buckets(plan.parameters, exempt).items():
             layout = FlatLayout.of([p.numel() for p in members.values()], dtype.itemsize, sharding.grid.shards)
             unit.buckets.append(bucket := Bucket(unit, layout, dtype, is_exempt))
             slots = [Slot(bucket, i, name, p.shape, order[p]) for i, (name, p) in enumerate(members.items())]
@@ -56,11 +51,6 @@ def shard_parameters(
                     slot.contribute(gradient.to_dense().detach())
     uses = (unit_of[p] for _, p in model.named_parameters(remove_duplicate=False) if p in unit_of)
     sharding.order_of_use = [unit for unit, _ in groupby(uses)]
-
-
-def exempt_parameters(model: nn.Module) -> set[nn.Parameter]:
-    """Those that mixed precision leaves alone."""
-    return {p for module in model.modules() if _torch.is_batch_norm(module) for p in module.parameters(recurse=False)}
 
 
 def place_buffers(model: nn.Module, grid: Grid, dtype: torch.dtype | None) -> None:

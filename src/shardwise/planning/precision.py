@@ -1,10 +1,13 @@
 """The dtypes in which a model computes and communicates."""
 
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
+from torch import nn
 
+from shardwise import _torch
 from shardwise.errors import UsageError
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -41,6 +44,21 @@ def resolve_precision(precision: PrecisionLike | str) -> Precision:
     if precision not in ("bf16", "fp16"):
         raise UsageError(f'precision={precision!r}: expected "bf16", "fp16" or a shardwise.Precision')
     return Precision(compute=torch.bfloat16 if precision == "bf16" else torch.float16)
+
+
+def exempt_parameters(model: nn.Module) -> set[nn.Parameter]:
+    """Those that mixed precision leaves alone."""
+    return {p for module in model.modules() if _torch.is_batch_norm(module) for p in module.parameters(recurse=False)}
+
+
+def sort_into_buckets(
+    parameters: Mapping[str, nn.Parameter], exempt: Collection[nn.Parameter]
+) -> dict[tuple[torch.dtype, bool, bool], dict[str, nn.Parameter]]:
+    """By dtype, exemption and `requires_grad`. Frozen weights lie apart, so that no gradient is sent for them."""
+    kinds: dict[tuple[torch.dtype, bool, bool], dict[str, nn.Parameter]] = {}
+    for name, parameter in parameters.items():
+        kinds.setdefault((parameter.dtype, parameter in exempt, parameter.requires_grad), {})[name] = parameter
+    return kinds
 
 
 def compute_dtype(precision: Precision, stored: torch.dtype, exempt: bool) -> torch.dtype:

@@ -1,0 +1,202 @@
+"""What one rank holds and sends: the engine's buffers, followed through a trace."""
+
+from collections import Counter, deque
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from shardwise.comm.pool import Pool
+from shardwise.layout import FlatLayout
+from shardwise.planning.offload import Offload
+from shardwise.planning.precision import Precision, compute_dtype, exempt_parameters, reduce_dtype, sort_into_buckets
+from shardwise.planning.trace import Event, Trace
+from shardwise.planning.units import Partition
+
+REDUCTIONS_IN_FLIGHT = 1  # while the next gradient buffer fills, as in engine/runner.py
+_TEMPORARIES_ON_CPU = 2  # Adam's, for one parameter at a time. Elsewhere torch makes one, for all parameters at once.
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What is the same for every choice."""
+
+    world_size: int
+    shards: int
+    precision: Precision
+    offload: Offload
+    prefetch: int
+    on_cpu: bool
+    shared_memory: bool
+    optimizer: str | int = "adamw"
+    micro_batches: int = 1
+
+
+class Group(NamedTuple):
+    """The parameters of one bucket."""
+
+    unit: int
+    numels: dict[str, int]
+    stored: torch.dtype
+    compute: torch.dtype
+    reduce: torch.dtype
+    trainable: bool
+
+
+OPTIMIZER_STATES = {"adamw": 2, "adam": 2, "momentum": 1, "sgd": 0}
+
+
+def optimizer_bytes(optimizer: str | int, dtype: torch.dtype) -> int:
+    """For each parameter."""
+    return optimizer if isinstance(optimizer, int) else OPTIMIZER_STATES[optimizer] * dtype.itemsize
+
+
+def groups_of(model: nn.Module, parts: Partition, precision: Precision) -> list[Group]:
+    exempt = exempt_parameters(model) if precision.compute is not None else set()
+    groups = []
+    for index, unit in enumerate(parts.units):
+        for (dtype, is_exempt, trainable), members in sort_into_buckets(unit.parameters, exempt).items():
+            numels = {name: parameter.numel() for name, parameter in members.items()}
+            dtypes = compute_dtype(precision, dtype, is_exempt), reduce_dtype(precision, dtype, is_exempt)
+            groups.append(Group(index, numels, dtype, *dtypes, trainable))
+    return groups
+
+
+class Footprint:
+    """For one stage, and the units that stay gathered."""
+
+    def __init__(self, groups: Sequence[Group], setup: Setup, stage: int, resident: Collection[int]) -> None:
+        self._setup, self._stage, self._resident = setup, stage, resident
+        self._shards = setup.shards if stage else 1
+        self._all_at_hand = self._shards == 1 or setup.shared_memory
+        self._buckets = [(g, FlatLayout.of([*g.numels.values()], g.stored.itemsize, self._shards)) for g in groups]
+        self._trained = [(group, layout) for group, layout in self._buckets if group.trainable]
+        self._of_unit: dict[int, list[tuple[Group, FlatLayout]]] = {}
+        for group, layout in self._buckets:
+            self._of_unit.setdefault(group.unit, []).append((group, layout))
+        self._of_parameter = {name: index for index, (group, _) in enumerate(self._trained) for name in group.numels}
+        # The engine's own pools, on memory that does not exist.
+        self.gather_pool, self.gradient_pool = Pool.on(torch.device("meta")), Pool.on(torch.device("meta"))
+        self.gathered = self.reduced = self.sent = 0
+
+    @property
+    def weights(self) -> int:
+        return sum((flat.numel if self._is_whole(g) else flat.chunk) * g.stored.itemsize for g, flat in self._buckets)
+
+    @property
+    def gradient_shards(self) -> int:
+        return sum(layout.chunk * group.stored.itemsize for group, layout in self._trained)
+
+    @property
+    def optimizer(self) -> int:
+        return sum(sum(_pieces(flat)) * optimizer_bytes(self._setup.optimizer, g.stored) for g, flat in self._trained)
+
+    @property
+    def temporaries(self) -> int:
+        """Of the optimizer's step."""
+        setup = self._setup
+        if setup.optimizer in ("sgd", "momentum", 0) or (setup.offload.state and not setup.on_cpu):
+            return 0
+        if not setup.on_cpu:
+            return self.gradient_shards
+        pieces = (min(n, flat.chunk) * g.stored.itemsize for g, flat in self._trained for n in g.numels.values())
+        return _TEMPORARIES_ON_CPU * max(pieces, default=0)
+
+    def step(self, trace: Trace) -> None:
+        """One optimizer step. The pools keep what they grew to, and the traffic is this step's."""
+        self.gathered = self.reduced = 0
+        self._kept: dict[int, list[torch.Tensor]] = {}
+        self._staged: dict[int, torch.Tensor] = {}
+        self._reducing: deque[torch.Tensor] = deque()
+        for micro_batch in range(min(self._setup.micro_batches, 2)):
+            self._repeats = self._setup.micro_batches - 1 if micro_batch else 1
+            self._adds = micro_batch > 0
+            self._follow(trace.forward)
+            self._follow(trace.backward)
+        self._repeats, self._adds = 1, False
+        for bucket in list(self._staged):
+            self._reduce(bucket)
+        self._kept.clear()
+        self._reducing.clear()
+        replicas = self._setup.world_size // self._shards
+        averaged = sum(layout.chunk * group.reduce.itemsize for group, layout in self._trained) * (replicas > 1)
+        self.sent = (self.gathered + self.reduced) * (self._shards - 1) // self._shards
+        self.sent += 2 * averaged * (replicas - 1) // replicas
+        self.reduced += averaged
+
+    def _follow(self, events: list[Event]) -> None:
+        """A unit keeps its buffers until another is needed and no call holds it."""
+        needs = _needs(events)
+        tape = deque(needs.values())
+        ahead: deque[tuple[int, list[torch.Tensor]]] = deque()
+        in_use: dict[int, list[torch.Tensor]] = {}
+        holds: Counter[int] = Counter()
+        arrived: Counter[int] = Counter()
+        for position, event in enumerate(events):
+            if position in needs:
+                in_use = {unit: buffers for unit, buffers in in_use.items() if holds[unit]}
+                while tape and len(ahead) <= (0 if self._all_at_hand else self._setup.prefetch):
+                    ahead.append((tape[0], self._gather(tape.popleft())))
+                in_use.update([ahead.popleft()])
+            holds[event.unit] += {"hold": 1, "release": -1}.get(event.kind, 0)
+            if event.kind == "gradient":
+                self._stage_gradient(bucket := self._of_parameter[event.parameter])
+                arrived[bucket] += 1
+                if arrived[bucket] == len(self._trained[bucket][0].numels) and self._stage != 1:
+                    self._reduce(bucket)
+        if self._stage != 1:
+            for bucket in list(self._staged):
+                self._reduce(bucket)
+
+    def _gather(self, unit: int) -> list[torch.Tensor]:
+        if unit in self._kept:
+            return []
+        buffers = []
+        for group, layout in self._of_unit[unit]:
+            lasting = self._is_whole(group) or self._setup.shared_memory
+            if not lasting or group.compute != group.stored:
+                buffers.append(self.gather_pool.lease(layout.numel, group.compute))
+            if not self._all_at_hand:
+                self.gathered += self._repeats * layout.numel * group.compute.itemsize
+        if self._stage < 3 or unit in self._resident:
+            self._kept[unit] = buffers
+        return buffers
+
+    def _stage_gradient(self, bucket: int) -> None:
+        if bucket not in self._staged:
+            while len(self._reducing) > REDUCTIONS_IN_FLIGHT:
+                self._reducing.popleft()
+            group, layout = self._trained[bucket]
+            self._staged[bucket] = self.gradient_pool.lease(layout.numel, group.reduce)
+
+    def _reduce(self, bucket: int) -> None:
+        group, layout = self._trained[bucket]
+        self._reducing.append(self._staged.pop(bucket))
+        self.reduced += self._repeats * layout.numel * group.reduce.itemsize
+        in_place = self._shards == 2 if self._setup.on_cpu else not self._setup.offload.state
+        if not self._all_at_hand and not (in_place and not self._adds and group.reduce == group.stored):
+            self.gather_pool.lease(layout.chunk, group.reduce)  # to receive in
+
+    def _is_whole(self, group: Group) -> bool:
+        """Whether the rank's shard is a slice of a whole buffer of its own."""
+        if self._setup.offload.state or (self._setup.shared_memory and self._shards > 1):
+            return False
+        return self._shards == 1 or (self._stage < 3 and group.compute == group.stored)
+
+
+def _needs(events: list[Event]) -> dict[int, int]:
+    """The unit that is gathered at each position where one is."""
+    needs, last = {}, None
+    holds: Counter[int] = Counter()
+    for position, event in enumerate(events):
+        if event.kind in ("read", "hold") and event.unit != last and not holds[event.unit]:
+            needs[position] = last = event.unit
+        holds[event.unit] += {"hold": 1, "release": -1}.get(event.kind, 0)
+    return needs
+
+
+def _pieces(layout: FlatLayout) -> list[int]:
+    """The first rank's, which has the least padding."""
+    return [stop - start for start, stop in (placement.span(0) for placement in layout.placements)]

@@ -1,0 +1,173 @@
+"""`plan`: memory and traffic per rank, before there are any ranks or weights."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from shardwise.errors import UsageError
+from shardwise.planning.footprint import OPTIMIZER_STATES, Setup
+from shardwise.planning.offload import OffloadLike, resolve_offload
+from shardwise.planning.planner import Choice, Planner
+from shardwise.planning.precision import PrecisionLike, resolve_precision
+from shardwise.planning.recompute import choose_recomputed
+from shardwise.planning.selectors import Selectors, select_parameters
+from shardwise.planning.sizes import parse_size, show_size
+from shardwise.planning.trace import Batch, Loss, Shadow
+from shardwise.planning.units import Units, partition
+from shardwise.tensor.sharded import ShardedTensor
+
+_COLUMNS = {
+    "weights": "weight_bytes",
+    "gradients": "gradient_bytes",
+    "optimizer": "optimizer_bytes",
+    "buffers": "buffer_bytes",
+    "activations": "activation_bytes",
+    "peak": "peak_bytes",
+    "offloaded": "offloaded_bytes",
+    "sent a step": "sent_bytes",
+}
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What each choice costs a rank. Print it for a table.
+
+    Attributes:
+        choices: Stages 3 to 0, without recomputation and, given inputs, with all of it.
+        best: The fastest choice that fits `memory`. None if none does, or if no `memory` was given.
+        ranks_needed: If nothing fits, the fewest ranks on which something would. None if no number would do.
+    """
+
+    choices: tuple[Choice, ...]
+    best: Choice | None
+    ranks_needed: int | None
+    _heading: str
+    _verdict: str
+
+    def choice(self, stage: int, recompute: bool = False) -> Choice:
+        """The choice that `shard(model, stage=stage, recompute=recompute)` makes."""
+        for choice in self.choices:
+            if (choice.stage, choice.recomputed > 0) == (stage, recompute):
+                return choice
+        raise UsageError(f"the plan has no {stage=} with {recompute=}. Stages are 0 to 3, and recompute needs inputs=")
+
+    def __str__(self) -> str:
+        columns = {k: v for k, v in _COLUMNS.items() if k != "offloaded" or self.choices[0].offloaded_bytes}
+        rows = [["stage", "recompute", *columns]]
+        for choice in self.choices:
+            sizes = [show_size(getattr(choice, field)) for field in columns.values()]
+            rows.append([str(choice.stage), "all" if choice.recomputed else "none", *sizes])
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        table = ["  ".join(map(str.rjust, row, widths)) for row in rows]
+        return "\n".join([self._heading, *table, self._verdict]).rstrip()
+
+
+def plan(
+    model: nn.Module,
+    *,
+    world_size: int,
+    inputs: Any = None,
+    loss: Loss | None = None,
+    memory: str | int | None = None,
+    optimizer: Literal["adamw", "adam", "momentum", "sgd"] | int = "adamw",
+    micro_batches: int = 1,
+    shards: int | None = None,
+    units: Units = None,
+    ignore: Selectors | None = None,
+    precision: PrecisionLike = None,
+    offload: OffloadLike = None,
+    prefetch: int | None = None,
+    device: torch.device | str | None = None,
+    transport: Literal["network", "shared_memory"] = "network",
+) -> Plan:
+    """Predict each rank's memory and traffic at every stage. `model` may be deferred or meta, and is not changed.
+
+    Args:
+        world_size: The number of data-parallel ranks.
+        inputs: One rank's micro-batch: a tensor, a tuple of arguments or a dict of keyword arguments. Without it,
+            activations are not counted.
+        loss: Makes the loss from the model's output. By default, the output's own, or else a cross-entropy.
+        memory: What a rank may use, such as "80GB". The plan then names the fastest choice that fits.
+        optimizer: Its kind, or the bytes of its state for each parameter.
+        micro_batches: Backward passes in a step.
+        shards: The ranks that hold one copy of the model, on a hybrid mesh. By default, all.
+        device: The kind to plan for, such as "cuda", which need not be present. By default, this machine's.
+
+    The other arguments are `shard`'s.
+    """
+    _check_model(model)
+    shards, prefetch = world_size if shards is None else shards, 1 if prefetch is None else prefetch
+    _check_counts(1, world_size=world_size, shards=shards, micro_batches=micro_batches)
+    _check_counts(0, prefetch=prefetch)
+    dtypes, away, kind = resolve_precision(precision), resolve_offload(offload), _device_type(device)
+    shared = transport == "shared_memory"
+    setup = Setup(world_size, shards, dtypes, away, prefetch, kind == "cpu", shared, optimizer, micro_batches)
+    _check_setup(setup, transport)
+    budget = None if memory is None else parse_size(memory)
+
+    parts = partition(model, units, set() if ignore is None else select_parameters(model, ignore, "ignore"))
+    blocks = [] if inputs is None else choose_recomputed(model, parts.modules, True)
+    planner = Planner(model, parts, blocks, setup)
+    if inputs is not None:
+        planner.use(Shadow(model, parts, blocks, dtypes), _batch(inputs, loss))
+    size = sum(parameter.numel() for parameter in model.parameters())
+    heading = (
+        f"{size:,} parameters in {len(parts.units)} units, on {world_size:,} ranks ({kind}, {transport}). Per rank"
+    )
+    return _conclude(planner, budget, heading + (", without activations:" if inputs is None else ":"))
+
+
+def _conclude(planner: Planner, budget: int | None, heading: str) -> Plan:
+    counts = sorted({0, planner.blocks})
+    choices = tuple(planner.estimate(stage, recomputed) for stage in (3, 2, 1, 0) for recomputed in counts)
+    if budget is None:
+        return Plan(choices, None, None, heading, "")
+    if (best := planner.fastest(budget)) is not None:
+        return Plan(choices, best, None, heading, f"The fastest in {show_size(budget)} is {planner.describe(best)}.")
+    shortfall = planner.describe_shortfall(budget, planner.estimate(3, planner.blocks))
+    verdict = f"{shortfall[0].upper()}{shortfall[1:]}."
+    return Plan(choices, None, planner.ranks_needed(budget, 3, planner.blocks), heading, verdict)
+
+
+def _batch(inputs: Any, loss: Loss | None) -> Batch:
+    if isinstance(inputs, Mapping):
+        return Batch((), dict(inputs), loss)
+    return Batch(inputs if type(inputs) is tuple else (inputs,), {}, loss)
+
+
+def _device_type(device: torch.device | str | None) -> str:
+    try:
+        return torch.device(device or torch.accelerator.current_accelerator(check_available=True) or "cpu").type
+    except (RuntimeError, TypeError):
+        raise UsageError(f'device={device!r} is not a device, such as "cuda" or "cpu"') from None
+
+
+def _check_model(model: nn.Module) -> None:
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"plan() takes a torch.nn.Module, not {type(model).__name__}")
+    for name, parameter in model.named_parameters():
+        if isinstance(parameter, ShardedTensor):
+            raise UsageError(f"{name} is already sharded. Call plan() before shard(), and report() after it")
+        if nn.parameter.is_lazy(parameter):
+            raise UsageError(f"{name} belongs to a lazy module and has no shape yet. Run one forward pass first")
+
+
+def _check_counts(least: int, **counts: int) -> None:
+    for option, count in counts.items():
+        if type(count) is not int or count < least:
+            raise UsageError(f"{option}={count!r}: expected a whole number, {least} or more")
+
+
+def _check_setup(setup: Setup, transport: str) -> None:
+    if setup.world_size % setup.shards:
+        raise UsageError(f"shards={setup.shards} does not divide world_size={setup.world_size}")
+    if not (setup.optimizer >= 0 if type(setup.optimizer) is int else setup.optimizer in tuple(OPTIMIZER_STATES)):
+        kinds = ", ".join(map(repr, OPTIMIZER_STATES))
+        raise UsageError(f"optimizer={setup.optimizer!r}: expected one of {kinds}, or bytes for each parameter")
+    if transport not in ("network", "shared_memory"):
+        raise UsageError(f"transport={transport!r}: expected 'network' or 'shared_memory'")
+    if setup.shared_memory and (setup.offload.state or not setup.on_cpu):
+        raise UsageError('transport="shared_memory" is for CPU ranks without offload=')

@@ -1,0 +1,173 @@
+"""Estimates each choice of stage and recomputation, and finds the fastest that fits."""
+
+from bisect import bisect_left
+from dataclasses import dataclass, replace
+
+from torch import nn
+
+from shardwise.planning.footprint import Footprint, Setup, groups_of, optimizer_bytes
+from shardwise.planning.sizes import show_size
+from shardwise.planning.trace import Batch, Shadow, Trace, guess_trace
+from shardwise.planning.units import Partition
+
+_MOST_RANKS = 1 << 16
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One way to train, and the bytes that it costs each rank.
+
+    Attributes:
+        recomputed: The number of blocks that are computed again in backward.
+        kept_gathered: The number of units that are gathered only once a step.
+        weight_bytes: Shards, and what every rank holds whole: the model's buffers and ignored parameters.
+        buffer_bytes: Pooled buffers for whole weights and gradients.
+        activation_bytes: The peak of short-lived tensors: activations, or the optimizer's temporaries if larger.
+        offloaded_bytes: Weights, gradients and optimizer state that are off the device, and in no other figure.
+        gathered_bytes, reduced_bytes: What one step adds to `report`'s figures.
+        sent_bytes: What leaves the rank in one step.
+    """
+
+    stage: int
+    recomputed: int
+    kept_gathered: int
+    weight_bytes: int
+    gradient_bytes: int
+    optimizer_bytes: int
+    buffer_bytes: int
+    activation_bytes: int
+    offloaded_bytes: int
+    gathered_bytes: int
+    reduced_bytes: int
+    sent_bytes: int
+
+    @property
+    def peak_bytes(self) -> int:
+        state = self.weight_bytes + self.gradient_bytes + self.optimizer_bytes
+        return state + self.buffer_bytes + self.activation_bytes
+
+
+class Planner:
+    """It keeps nothing of the model, which may be sharded afterwards."""
+
+    def __init__(self, model: nn.Module, parts: Partition, blocks: list[nn.Module], setup: Setup) -> None:
+        """`blocks` are the modules that may be recomputed, in the order in which they are chosen."""
+        self.setup, self.blocks, self.units = setup, len(blocks), len(parts.units)
+        self._groups = groups_of(model, parts, setup.precision)
+        self._guess = guess_trace(model, parts)
+        self._rehearsal: tuple[Shadow, Batch] | None = None
+        self._traces: dict[int, Trace] = {}
+        sharded = {parameter for unit in parts.units for parameter in unit.parameters.values()}
+        ignored = [parameter for parameter in model.parameters() if parameter not in sharded]
+        trained = [parameter for parameter in ignored if parameter.requires_grad]
+        self._unsharded = (
+            sum(tensor.nbytes for tensor in (*ignored, *model.buffers())),
+            sum(parameter.nbytes for parameter in trained),
+            sum(parameter.numel() * optimizer_bytes(setup.optimizer, parameter.dtype) for parameter in trained),
+        )
+
+    def use(self, shadow: Shadow, batch: Batch) -> None:
+        """Count this batch's activations from now on."""
+        self._rehearsal, self._traces = (shadow, batch.copy()), {}
+
+    def forget_batch(self) -> None:
+        self._rehearsal = None
+
+    def estimate(self, stage: int, recomputed: int, kept: int = 0, setup: Setup | None = None) -> Choice:
+        """At stage 3, `kept` units stay gathered."""
+        setup, trace = setup or self.setup, self._trace(recomputed)
+        footprint = Footprint(self._groups, setup, stage, self.kept_units(kept))
+        footprint.step(self._guess)  # The first step follows the engine's guess, and its buffers stay.
+        footprint.step(trace)
+        state = [footprint.weights, footprint.gradient_shards, footprint.optimizer]
+        buffers = footprint.gather_pool.nbytes + footprint.gradient_pool.nbytes
+        offloaded = 0
+        if setup.offload.folder is not None or (setup.offload.state and not setup.on_cpu):
+            state, offloaded = [0, 0, 0], sum(state)
+        if stage == 1:  # The whole gradients are in the pool, and the shard is the buffer that they are reduced into.
+            whole = footprint.gradient_pool.nbytes
+            state[1], buffers = whole, buffers - whole + state[1]
+        weights, gradients, optimizer = (shards + rest for shards, rest in zip(state, self._unsharded, strict=True))
+        return Choice(
+            stage=stage,
+            recomputed=recomputed,
+            kept_gathered=kept if stage == 3 else self.units,
+            weight_bytes=weights,
+            gradient_bytes=gradients,
+            optimizer_bytes=optimizer,
+            buffer_bytes=buffers,
+            activation_bytes=max(trace.peak, footprint.temporaries),
+            offloaded_bytes=offloaded,
+            gathered_bytes=footprint.gathered,
+            reduced_bytes=footprint.reduced,
+            sent_bytes=footprint.sent,
+        )
+
+    def kept_units(self, kept: int) -> range:
+        """The last ones, since backward needs them first."""
+        return range(self.units - kept, self.units)
+
+    def fewest_recomputed(self, memory: int, stage: int, kept: int = 0, at_least: int = 0) -> Choice:
+        """Or all, if that does not fit either."""
+
+        def fits(count: int) -> bool:
+            return self.estimate(stage, count, kept).peak_bytes <= memory
+
+        if not fits(at_least):
+            at_least = bisect_left(range(self.blocks), True, at_least, key=fits) if fits(self.blocks) else self.blocks
+        return self.estimate(stage, at_least, kept)
+
+    def most_kept(self, memory: int, recomputed: int) -> Choice:
+        """At stage 3. Or none, if that does not fit either."""
+
+        def too_many(kept: int) -> bool:
+            return self.estimate(3, recomputed, kept).peak_bytes > memory
+
+        if not too_many(self.units):
+            return self.estimate(3, recomputed, self.units)
+        return self.estimate(3, recomputed, bisect_left(range(1, self.units), True, key=too_many))
+
+    def fastest(self, memory: int) -> Choice | None:
+        """Recomputing a block costs arithmetic, and gathering it again only traffic beside the arithmetic.
+
+        Stages 1 and 0 are never chosen: they send what stage 2 does, but only after backward has ended.
+        """
+        if (lean := self.fewest_recomputed(memory, 3)).peak_bytes > memory:
+            return None
+        whole = self.estimate(2, lean.recomputed)
+        return whole if whole.peak_bytes <= memory else self.most_kept(memory, lean.recomputed)
+
+    def ranks_needed(self, memory: int, stage: int, recomputed: int) -> int | None:
+        """The fewest shards that fit, with the same batch on each rank."""
+
+        def fits(ranks: int) -> bool:
+            setup = replace(self.setup, world_size=ranks, shards=ranks)
+            return self.estimate(stage, recomputed, setup=setup).peak_bytes <= memory
+
+        # Padding grows with the ranks, so the search must not start at the far end.
+        enough = self.setup.shards
+        while not fits(enough):
+            if (enough := 2 * enough) > _MOST_RANKS:
+                return None
+        return bisect_left(range(enough), True, max(enough // 2, 1), key=fits)
+
+    def describe(self, choice: Choice) -> str:
+        kept = f", {choice.kept_gathered} of {self.units} units kept gathered" if choice.stage == 3 else ""
+        recomputed = f"{choice.recomputed} of {self.blocks} blocks recomputed"
+        return f"stage {choice.stage}{kept}, {recomputed}: {show_size(choice.peak_bytes)} a rank"
+
+    def describe_shortfall(self, memory: int, leanest: Choice) -> str:
+        ranks = self.ranks_needed(memory, leanest.stage, leanest.recomputed)
+        way_out = f"It would fit on {ranks} ranks" if ranks else "No number of ranks would do"
+        if ranks is None:
+            way_out += ": use a smaller batch, smaller units or a 16-bit precision"
+        return f"nothing fits in {show_size(memory)}. The least is {self.describe(leanest)}. {way_out}"
+
+    def _trace(self, recomputed: int) -> Trace:
+        if self._rehearsal is None:
+            return self._guess
+        if recomputed not in self._traces:
+            shadow, batch = self._rehearsal
+            parks = self.setup.offload.activations and not self.setup.on_cpu
+            self._traces[recomputed] = shadow.trace(batch, recomputed, parks)
+        return self._traces[recomputed]

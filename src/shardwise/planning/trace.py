@@ -1,0 +1,180 @@
+"""One forward and backward pass on a copy of the model that has phantoms for weights."""
+
+import copy
+from collections.abc import Callable, Collection, Hashable, Mapping
+from dataclasses import dataclass
+from functools import partial, wraps
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.checkpoint import checkpoint
+
+from shardwise import _torch
+from shardwise.errors import UsageError
+from shardwise.planning.phantom import Block, Geometry, Meter, Phantom, phantom
+from shardwise.planning.precision import Precision, compute_dtype, exempt_parameters
+from shardwise.planning.units import Partition
+
+Loss = Callable[[Any], torch.Tensor]
+
+
+class Event(NamedTuple):
+    """A unit is read, or held for the length of a call, or one of its parameters gets its gradient."""
+
+    kind: Literal["read", "hold", "release", "gradient"]
+    unit: int
+    parameter: str = ""
+
+
+@dataclass(frozen=True)
+class Trace:
+    forward: list[Event]
+    backward: list[Event]
+    peak: int = 0  # bytes of activations and their gradients
+
+
+class Batch(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    loss: Loss | None = None
+
+    def copy(self) -> "Batch":
+        """On the CPU and free of any graph. Objects are copied too, since forward may fill a cache that it is given."""
+        tensors = [leaf for leaf in tree_leaves((self.args, self.kwargs)) if isinstance(leaf, torch.Tensor)]
+        memo = {id(tensor): _for_the_cpu(tensor).requires_grad_(tensor.requires_grad) for tensor in tensors}
+        return Batch(*copy.deepcopy((self.args, self.kwargs), memo), self.loss)
+
+
+def guess_trace(model: nn.Module, parts: Partition) -> Trace:
+    """Without inputs: modules run in the order in which they were registered, and backward reads every weight."""
+    unit_of = _unit_numbers(parts)
+    held = _units_held(model, parts, unit_of)
+    uses = [(name, p) for name, p in model.named_parameters(remove_duplicate=False) if p in unit_of]
+    forward = [Event("hold", unit) for unit in held] + [Event("read", unit_of[p]) for _, p in uses]
+    backward = []
+    for name, parameter in reversed(uses):
+        backward.append(Event("read", unit := unit_of[parameter]))
+        if parameter.requires_grad and name in parts.units[unit].parameters:
+            backward.append(Event("gradient", unit, name))
+    return Trace(forward + [Event("release", unit) for unit in held], backward)
+
+
+class Shadow:
+    """A copy of a model that is not yet sharded. `blocks` are the modules that a trace may recompute."""
+
+    def __init__(self, model: nn.Module, parts: Partition, blocks: list[nn.Module], precision: Precision) -> None:
+        self._known: dict[Hashable, Any] = {}
+        self._events: list[Event] = []
+        self._meter = Meter(self._known)
+        self._recomputed: Collection[nn.Module] = ()
+        unit_of, exempt = _unit_numbers(parts), exempt_parameters(model)
+        memo: dict[int, Any] = {}
+        for name, parameter in model.named_parameters():
+            unit = unit_of.get(parameter)
+            dtype = compute_dtype(precision, parameter.dtype, parameter in exempt or unit is None)
+            twin = nn.Parameter(_phantom_like(parameter, dtype, unit), parameter.requires_grad)
+            if twin.requires_grad and unit is not None:
+                cast = parameter.nbytes if dtype != parameter.dtype else 0
+                twin.register_post_accumulate_grad_hook(
+                    partial(self._take_gradient, Event("gradient", unit, name), cast)
+                )
+            memo[id(parameter)] = twin
+        memo.update({id(buffer): _for_the_cpu(buffer) for buffer in model.buffers()})
+        self.model, self._blocks = copy.deepcopy((model, blocks), memo)
+        for module in dict.fromkeys((*parts.gathers, *blocks)):
+            self._watch(memo[id(module)], _units_held(module, parts, unit_of))
+        if precision.compute is not None:
+            for module in model.modules():
+                if (module in parts.gathers or _torch.own_parameters(module)) and not _torch.is_batch_norm(module):
+                    memo[id(module)].register_forward_pre_hook(partial(_cast, precision.compute), with_kwargs=True)
+
+    def follow_modes(self, model: nn.Module) -> None:
+        for twin, module in zip(self.model.modules(), model.modules(), strict=False):
+            twin.training = module.training
+
+    def trace(self, batch: Batch, recomputed: int, parks: bool) -> Trace:
+        """With the first `recomputed` blocks recomputed. If it `parks`, saved activations leave the device."""
+        self._recomputed = set(self._blocks[:recomputed])
+        self._meter = Meter(self._known, self._on_read)
+        forward = self._events = []
+        hooks = (self._park, self._fetch) if parks else (torch.Tensor.detach, lambda tensor: tensor)
+        with torch.random.fork_rng([]), torch.inference_mode(False), torch.enable_grad():
+            args, kwargs, _ = batch.copy()
+            with self._meter:
+                with torch.autograd.graph.saved_tensors_hooks(*hooks):
+                    output = self.model(*args, **kwargs)
+                loss = (batch.loss or _usual_loss)(output)
+                del output
+                backward = self._events = []
+                loss.backward()
+        return Trace(forward, backward, self._meter.peak)
+
+    def _watch(self, module: nn.Module, units: list[int]) -> None:
+        forward = module.forward
+
+        def holding(names: list[str], *inputs: Any) -> Any:
+            self._events += [Event("hold", unit) for unit in units]
+            count = len(inputs) - len(names)
+            try:
+                return forward(*inputs[:count], **dict(zip(names, inputs[count:], strict=True)))
+            finally:
+                self._events += [Event("release", unit) for unit in units]
+
+        @wraps(forward)
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            run = partial(holding, list(kwargs))
+            if module in self._recomputed and torch.is_grad_enabled():
+                return checkpoint(run, *args, *kwargs.values(), use_reentrant=False)
+            return run(*args, *kwargs.values())
+
+        module.forward = watched
+
+    def _on_read(self, unit: int) -> None:
+        if self._events[-1:] != [event := Event("read", unit)]:
+            self._events.append(event)
+
+    def _take_gradient(self, event: Event, cast_bytes: int, parameter: torch.Tensor) -> None:
+        """The engine copies each gradient to a pooled buffer at once, after autograd has cast it to the stored dtype."""
+        self._events.append(event)
+        self._meter.note_peak(cast_bytes)
+        parameter.grad = None
+
+    def _park(self, tensor: torch.Tensor) -> Any:
+        return Geometry.of(tensor) if isinstance(tensor, Phantom) and tensor.block.owner is None else tensor.detach()
+
+    def _fetch(self, parked: Any) -> Any:
+        return self._meter.allocate(parked) if isinstance(parked, Geometry) else parked
+
+
+def _unit_numbers(parts: Partition) -> dict[nn.Parameter, int]:
+    return {parameter: index for index, unit in enumerate(parts.units) for parameter in unit.parameters.values()}
+
+
+def _units_held(module: nn.Module, parts: Partition, unit_of: Mapping[nn.Parameter, int]) -> list[int]:
+    places = parts.gathers.get(module, ())
+    return list(dict.fromkeys(unit_of[_torch.own_parameters(owner)[name]] for owner, name in places))
+
+
+def _phantom_like(tensor: torch.Tensor, dtype: torch.dtype, unit: int | None = None) -> Phantom:
+    return phantom(Geometry.of(torch.empty_like(tensor, dtype=dtype, device="meta")), Block(unit))
+
+
+def _for_the_cpu(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.is_meta or (tensor.is_floating_point() and tensor.ndim > 1):
+        return _phantom_like(tensor, tensor.dtype)
+    return tensor.detach().to("cpu", copy=True)
+
+
+def _cast(dtype: torch.dtype, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    return tree_map_only(torch.Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, (args, kwargs))
+
+
+def _usual_loss(output: Any) -> torch.Tensor:
+    """The model's own loss, or else one that costs what a cross-entropy on its first output would."""
+    own = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    for tensor in tree_leaves((own, output, getattr(output, "__dict__", None))):
+        if isinstance(tensor, torch.Tensor) and tensor.requires_grad:
+            return tensor.float().log_softmax(-1).mean() if tensor.ndim else tensor
+    raise UsageError("the model's output has no tensor that needs a gradient")

@@ -1,0 +1,40 @@
+import json
+
+import pytest
+
+from shardwise.cli import main
+
+LLAMA_70B = {
+    "model_type": "llama",
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+}
+
+
+def run(path, *flags):
+    return main(["plan", "--model", str(path), "--world-size", "1024", *flags])
+
+
+def test_a_70_billion_parameter_config(tmp_path, capsys):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_70B))
+    assert run(tmp_path / "config.json", "--memory", "80GB", "--seq-len", "1024", "--precision", "bf16") == 0
+    heading, columns, stage_3, *others, verdict = capsys.readouterr().out.splitlines()
+    assert heading.startswith("70,553,706,496 parameters")
+    assert columns.split()[:5] == ["stage", "recompute", "weights", "gradients", "optimizer"]
+    assert stage_3.split()[:8] == ["3", "none", "275.6", "MB", "275.6", "MB", "551.2", "MB"]
+    assert len(others) == 7
+    assert verdict.startswith("The fastest in 80.0 GB is stage 3")
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [("{", "has no readable config"), ('{"model_type": "vit"}', "not a language model"), ("[]", "no readable config")],
+)
+def test_a_bad_config_is_one_line(tmp_path, capsys, config, message):
+    (tmp_path / "config.json").write_text(config)
+    assert run(tmp_path) == 1
+    assert message in capsys.readouterr().err
