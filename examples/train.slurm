@@ -16,8 +16,6 @@ set -euo pipefail
 
 # By default torchrun kills its ranks 30 seconds after a signal, which is too soon for a large checkpoint.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=540
-# Each restart gets a new store, so that it finds nothing of the ranks before it.
-export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
 
 # The batch script runs on the job's first host, which holds the rendezvous.
 srun torchrun \

@@ -1,6 +1,7 @@
 """Whole runs of the command on small models, against plain PyTorch and against each other."""
 
 import contextlib
+import fcntl
 import io
 import json
 import os
@@ -171,6 +172,30 @@ def test_another_run_is_refused_and_nothing_changes(command, files, tmp_path):
     for message, (status, printed) in zip(refused, outcomes, strict=True):
         assert status == 1
         assert message in printed.splitlines()[-1]
+
+
+def test_a_second_job_in_the_folder_and_ranks_with_different_data_are_refused_on_every_rank(command, files, tmp_path):
+    (tmp_path / "run").mkdir()
+    descriptor = os.open(tmp_path / "run", os.O_RDONLY)
+    fcntl.flock(descriptor, fcntl.LOCK_EX)
+    outcomes = run_ranks(lambda rank: [train(command()), train(command(f"--data {files['dev']}" * rank))], 2)
+    os.close(descriptor)
+    for (_, busy), (_, different) in outcomes:
+        assert "error: another job is training in" in busy
+        assert "error: --data is not the same on rank 1 as on rank 0" in different
+    assert not contents(tmp_path / "run")
+
+
+def test_a_damaged_checkpoint_is_passed_over_with_a_warning(command, tmp_path):
+    def job(_):
+        train(command("--steps 2 --save-every 1"))
+        straight = losses(tmp_path / "run")
+        next((tmp_path / "run/checkpoints/step-00000002").glob("*.safetensors")).write_bytes(b"")
+        return straight, *train(command("--steps 2"))
+
+    [(straight, status, printed)] = run_ranks(job, 1)
+    assert (status, losses(tmp_path / "run")) == (0, straight)
+    assert "warning: " in printed and "resuming after step 1" in printed
 
 
 def test_a_loss_that_is_not_finite_stops_the_run_and_spares_the_checkpoint(command, tmp_path):

@@ -94,7 +94,7 @@ def test_when_a_host_is_killed_the_job_ends_on_the_other_as_if_nothing_had_happe
 
     def host(number):
         torchrun = (
-            f"--nnodes 1:2 --nproc-per-node 1 --max-restarts 2 --local-addr 10.0.0.{number} --rdzv-id test "
+            f"--nnodes 1:2 --nproc-per-node {3 - number} --max-restarts 1 --local-addr 10.0.0.{number} --rdzv-id test "
             f"--rdzv-backend c10d --rdzv-endpoint 10.0.0.1:29400 --rdzv-conf is_host={int(number == 1)},"
             "last_call_timeout=4,keep_alive_interval=2"
         )
@@ -108,7 +108,7 @@ def test_when_a_host_is_killed_the_job_ends_on_the_other_as_if_nothing_had_happe
         printed = survivor.communicate(timeout=200)[0]
 
     assert survivor.returncode == 0, printed
-    assert printed.index("2 ranks") < printed.rindex("1 rank ") < printed.rindex("resuming after step"), printed
+    assert printed.index("3 ranks") < printed.rindex("2 ranks") < printed.rindex("resuming after step"), printed
     succeed(1, f"{command} --output {tmp_path / 'straight'}".split())
     assert [line["step"] for line in metrics(tmp_path / "run")] == list(range(1, 61))
     assert losses(tmp_path / "run") == pytest.approx(losses(tmp_path / "straight"), abs=1e-4)

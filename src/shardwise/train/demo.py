@@ -10,7 +10,7 @@ import tokenizers
 import torch
 import transformers
 
-STEPS = 400
+STEPS = 600
 SEQ_LEN = 128
 
 _END = "<|end|>"

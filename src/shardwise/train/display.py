@@ -3,10 +3,13 @@
 import contextlib
 import io
 import math
+import os
 import sys
 import time
+import warnings
 from collections import deque
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
@@ -15,13 +18,28 @@ from rich.table import Column, Table
 _SECONDS_BETWEEN_LINES = 10
 
 
+class _Console(Console):
+    """Losing the output must not stop a run from saving: Ctrl-C also ends the `tee` that it is piped to."""
+
+    def on_broken_pipe(self) -> None:
+        self.quiet = True
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), self.file.fileno())
+
+    def print(self, *objects: Any, **how: Any) -> None:
+        try:
+            super().print(*objects, **how)
+        except OSError:  # The terminal has gone.
+            self.on_broken_pipe()
+
+
 class Display:
     """Every rank has one, and only rank 0's speaks."""
 
     def __init__(self, *, speaks: bool) -> None:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="replace")  # A letter that the terminal lacks must not end a run.
-        self._console = Console(quiet=not speaks, markup=False, highlight=False, emoji=False)
+        self._console = _Console(quiet=not speaks, markup=False, highlight=False, emoji=False)
         self._live = speaks and self._console.is_interactive
         self._bar = Progress(
             TextColumn("{task.fields[step]}", table_column=Column(no_wrap=True)),
@@ -35,6 +53,7 @@ class Display:
         self._recent: deque[tuple[float, float]] = deque(maxlen=20)  # Tokens and seconds of the last steps.
         self._steps = self._first = 0
         self._began = 0.0
+        self._status = ""
         self._last_line = -math.inf
 
     def say(self, text: str, style: str | None = None) -> None:
@@ -48,6 +67,13 @@ class Display:
         row.add_row(name, text)
         self._console.print(row)
 
+    @contextlib.contextmanager
+    def showing_warnings(self) -> Iterator[None]:
+        """Show a warning once, and not once per rank with a line of source."""
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: self.say(f"warning: {message}", "yellow")
+            yield
+
     def busy(self, doing: str) -> contextlib.AbstractContextManager[object]:
         if self._live:
             return self._console.status(f"{doing}...")
@@ -56,25 +82,34 @@ class Display:
 
     @contextlib.contextmanager
     def progress(self, done: int, steps: int) -> Iterator[None]:
-        self._first, self._steps, self._began = done, steps, time.monotonic()
+        self._first, self._steps = done, steps
         self._bar.update(self._task, completed=done, total=steps, step=f"step {done}/{steps}")
         with self._bar if self._live and done < steps else contextlib.nullcontext():
             yield
+
+    @contextlib.contextmanager
+    def paused(self, doing: str) -> Iterator[None]:
+        """Say why the bar stands still."""
+        self._bar.update(self._task, description=f"{doing}...".ljust(len(self._status)))
+        yield
+        self._bar.update(self._task, description=self._status)
 
     def step(self, line: Mapping[str, float]) -> None:
         step, now = int(line["step"]), time.monotonic()
         self._recent.append((line["tokens"], line["seconds"]))
         rate = sum(tokens for tokens, _ in self._recent) / sum(seconds for _, seconds in self._recent)
-        # From the time since the start, so that validating and saving count.
+        if step == self._first + 1:
+            self._began = now - line["seconds"]
+        # From the time since the first step began, so that the pauses for validating and saving count.
         left = (now - self._began) / (step - self._first) * (self._steps - step)
         clock = f"{duration(left)} left" if step < self._steps else f"took {duration(now - self._began)}"
         where = f"step {step:>{len(str(self._steps))}}/{self._steps}"
-        status = f"loss {line['loss']:.4f}  {rate:,.0f} tokens/s  {line['memory'] / 2**30:.2f} GiB  {clock}"
+        self._status = f"loss {line['loss']:.4f}  {rate:,.0f} tokens/s  {line['memory'] / 2**30:.2f} GiB  {clock}"
         if self._live:
-            self._bar.update(self._task, completed=step, step=where, description=status)
+            self._bar.update(self._task, completed=step, step=where, description=self._status)
         elif now - self._last_line >= _SECONDS_BETWEEN_LINES or step == self._steps:
             self._last_line = now
-            self.say(f"{where}  {status}")
+            self.say(f"{where}  {self._status}")
 
 
 def duration(seconds: float) -> str:
@@ -82,7 +117,3 @@ def duration(seconds: float) -> str:
     hours, minute = divmod(minutes, 60)
     days, hour = divmod(hours, 24)
     return f"{days}d {hour}h" if days else f"{hour}h {minute:02}m" if hour else f"{minute}:{second:02}"
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -8,8 +8,7 @@ import os
 import resource
 import sys
 import time
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import datasets
@@ -20,19 +19,18 @@ import shardwise
 from shardwise.comm.team import Team
 from shardwise.errors import ShardwiseError, UsageError
 from shardwise.train import demo
-from shardwise.train.data.cache import Prepared, prepare
-from shardwise.train.data.examples import Batch, Encoder, collate
-from shardwise.train.data.rows import Columns
-from shardwise.train.display import Display, counted
-from shardwise.train.folder import Identity, Records, RunFolder
+from shardwise.train.data.cache import Prepared
+from shardwise.train.data.examples import Batch, collate
+from shardwise.train.display import Display
+from shardwise.train.folder import Records
+from shardwise.train.inputs import Inputs, read_inputs
 from shardwise.train.loop import DivergedError, Trainer, build_optimizer, learning_rate
-from shardwise.train.model import Blueprint, build_model, find_model
+from shardwise.train.model import build_model
 from shardwise.train.options import Options
+from shardwise.train.overview import show_plan
 from shardwise.train.stop import StopRequest
 
-# What a checkpoint's contents or the order of batches depend on.
-_FIXED = ("batch_size", "seed", "optimizer", "weight_decay", "adascale")
-_FIXED_LORA = ("lora", "lora_rank", "lora_alpha", "lora_targets")
+_BEST = "best/validation.json"
 
 
 def run(options: Options) -> int:
@@ -41,11 +39,12 @@ def run(options: Options) -> int:
     _quieten_libraries(first)
     display = Display(speaks=first)
     try:
-        inputs = _read_inputs(options, display)
-        with display.busy("Loading the model"):
-            model = build_model(inputs.blueprint, options)
-        with Team.join() as team:
-            return _Job(options, inputs, model, team, display).run()
+        with display.showing_warnings():
+            inputs = read_inputs(options, display)
+            with display.busy("Loading the model"):
+                model = build_model(inputs.blueprint, options)
+            with Team.join(timeout=options.timeout) as team:
+                return _Job(options, inputs, model, team, display).run()
     except OSError as error:
         raise ShardwiseError(f"{error.filename or options.folder}: {error.strerror or error}") from error
     except torch.OutOfMemoryError as error:
@@ -59,46 +58,8 @@ def _quieten_libraries(first: bool) -> None:
         transformers.logging.set_verbosity_error()
 
 
-@dataclass(frozen=True)
-class _Inputs:
-    blueprint: Blueprint
-    data: Prepared
-    eval_data: Prepared | None
-    steps: int
-    folder: RunFolder
-    checkpoints: shardwise.Checkpoints
-    identity: Identity
-
-
-def _read_inputs(options: Options, display: Display) -> _Inputs:
-    folder = RunFolder(options.folder)
-    blueprint = find_model(options)
-    columns = Columns(options.text_column, options.source_column, options.target_column, options.messages_column)
-    encoder = Encoder(blueprint.tokenizer, blueprint.seq_len, blueprint.seq2seq, options.source_prefix or "")
-    with display.busy("Reading the data"):
-        data = prepare(options.data or [str(demo.text_file())], columns, encoder)
-        eval_data = prepare(options.eval_data, columns, encoder) if options.eval_data else None
-
-    steps = options.steps or (options.epochs or 1) * math.ceil(len(data.examples) / options.batch_size)
-    if not (options.data or options.steps or options.epochs):
-        steps = demo.STEPS
-    identity = Identity(
-        model=options.model or "a small new Llama",
-        model_digest=blueprint.identity(),
-        data=", ".join(options.data or ["Python's manual"]),
-        data_digest=data.digest,
-        settings={"seq_len": blueprint.seq_len} | {name: getattr(options, name) for name in _FIXED + _FIXED_LORA},
-    )
-    checkpoints = shardwise.Checkpoints(folder / "checkpoints", keep=options.keep)
-    saved = checkpoints.steps()
-    folder.check(identity, has_checkpoint=bool(saved))
-    if saved and saved[-1] > steps:
-        raise UsageError(f"the run in {folder.url} is at step {saved[-1]} already, past the {steps} asked for")
-    return _Inputs(blueprint, data, eval_data, steps, folder, checkpoints, identity)
-
-
 class _Job:
-    def __init__(self, options: Options, inputs: _Inputs, model: Any, team: Team, display: Display) -> None:
+    def __init__(self, options: Options, inputs: Inputs, model: Any, team: Team, display: Display) -> None:
         self.options, self.inputs, self.model, self.team, self.display = options, inputs, model, team, display
         self.device: torch.device = next(model.parameters()).device
         self.optimizer = build_optimizer(model, options, team.size)
@@ -111,13 +72,11 @@ class _Job:
 
     def run(self) -> int:
         with contextlib.ExitStack() as stack:
-            if self.team.rank == 0:
-                stack.enter_context(self.inputs.folder.claimed(self.inputs.identity))
+            self._check_ranks_agree()
+            self._on_first_rank(lambda: stack.enter_context(self.inputs.folder.claimed(self.inputs.identity)))
             trainer = self._resume()
-            if self.team.rank == 0:
-                records = Records(self.inputs.folder, self.inputs.identity.model, self.step)
-                self.records = stack.enter_context(contextlib.closing(records))
-            self._show_plan()
+            self._on_first_rank(lambda: self._open_records(stack))
+            show_plan(self.display, self.options, self.inputs, self.model, self.step)
             try:
                 with self.stop, self.display.progress(self.step, self.inputs.steps):
                     signal = self._train(trainer)
@@ -128,6 +87,35 @@ class _Job:
                 return 128 + signal
             self._finish()
         return 0
+
+    def _on_first_rank(self, work: Callable[[], Any]) -> Any:
+        """Every rank calls it, and gets the result or the error of rank 0's `work`."""
+        result = problem = None
+        if self.team.rank == 0:
+            try:
+                result = work()
+            except (ShardwiseError, OSError) as error:
+                problem = str(error)
+        result, problem = self.team.share("working in the output folder", [result, problem])[0]
+        if problem is not None:
+            raise ShardwiseError(problem)
+        return result
+
+    def _check_ranks_agree(self) -> None:
+        """Hosts with their own copies of the files would otherwise train on in silence."""
+        inputs = self.inputs
+        mine = [inputs.identity.model_digest, inputs.data.digest, inputs.eval_data and inputs.eval_data.digest]
+        digests = self.team.share("comparing inputs", mine)
+        for flag, values in zip(("--model", "--data", "--eval-data"), zip(*digests, strict=True), strict=True):
+            if odd := [rank for rank, value in enumerate(values) if value != values[0]]:
+                raise UsageError(f"{flag} is not the same on rank {odd[0]} as on rank 0; give each host the same files")
+
+    def _open_records(self, stack: contextlib.ExitStack) -> None:
+        self.records = Records(self.inputs.folder, self.inputs.identity.model, self.step)
+        stack.callback(self.records.close)
+
+    def _flush_records(self) -> None:
+        self._on_first_rank(lambda: self.records and self.records.flush())
 
     def _loader(self, data: Prepared, *, shuffle: bool) -> shardwise.Loader:
         pad = self.inputs.blueprint.tokenizer.pad_token_id
@@ -147,8 +135,7 @@ class _Job:
         state = self._state(loss_scale=None)
         self.step = self.saved_step = self.inputs.checkpoints.resume(state) or 0
         if self.inputs.eval_data and self.step:
-            best = self.inputs.folder.read_json("best/validation.json") if self.team.rank == 0 else None
-            best = self.team.share("reading the best validation loss", best)[0]
+            best = self._on_first_rank(lambda: self.inputs.folder.read_json(_BEST))
             if best and best["data_digest"] == self.inputs.eval_data.digest:
                 self.best_loss = best["loss"]
         fp16 = "fp16" in (self.options.precision, self.options.reduce_precision)
@@ -197,7 +184,8 @@ class _Job:
         assert data is not None
         loader = self._loader(data, shuffle=False)
         try:
-            loss = trainer.evaluate(self._until_stopped(loader))
+            with self.display.paused("validating"):
+                loss = trainer.evaluate(self._until_stopped(loader))
         except _Stopped:
             return None
         best = self.step > 0 and loss < self.best_loss
@@ -205,9 +193,8 @@ class _Job:
         if best:
             self.best_loss = loss
             self._export("best", self.model)
-            if self.team.rank == 0:
-                summary = {"step": self.step, "loss": loss, "data_digest": data.digest}
-                self.inputs.folder.write_json("best/validation.json", summary)
+            summary = {"step": self.step, "loss": loss, "data_digest": data.digest}
+            self._on_first_rank(lambda: self.inputs.folder.write_json(_BEST, summary))
         return loss
 
     def _until_stopped(self, batches: Iterable[Batch]) -> Iterator[Batch]:
@@ -218,23 +205,20 @@ class _Job:
 
     def _save(self, trainer: Trainer, batch: Batch) -> None:
         trainer.evaluate([batch])  # The last update may have ruined the weights, and no loss has shown it yet.
-        if self.records:
-            self.records.flush()
+        self._flush_records()
         loss_scale = trainer.scaler.get_scale() if trainer.scaler.is_enabled() else None
-        self.inputs.checkpoints.save(self.step, self._state(loss_scale))
+        with self.display.paused("saving"):
+            self.inputs.checkpoints.save(self.step, self._state(loss_scale))
         self.saved_step = self.step
 
     def _diverged(self, error: DivergedError) -> DivergedError:
-        if self.records:
-            self.records.flush()
-        self.team.share("ending the run", None)  # The launcher ends rank 0 as soon as another rank fails.
+        self._flush_records()
         kept = f"the checkpoint of step {self.saved_step} is untouched" if self.saved_step else "nothing was saved"
         return DivergedError(f"at step {self.step} {error}, so the run stopped and {kept}; try a lower --lr")
 
     def _export(self, name: str, model: Any) -> None:
         shardwise.export(model, self.inputs.folder / name)
-        if self.team.rank == 0:
-            self.inputs.folder.add_tokenizer(name, self.inputs.blueprint.tokenizer)
+        self._on_first_rank(lambda: self.inputs.folder.add_tokenizer(name, self.inputs.blueprint.tokenizer))
 
     def _finish(self) -> None:
         with self.display.busy("Exporting the model"):
@@ -246,41 +230,6 @@ class _Job:
         self.display.fact("Losses", f"{folder / 'loss.png'}, metrics.jsonl and tensorboard/")
         if self.options.model is None:
             self.display.fact("Sample", demo.sample(self.model, self.inputs.blueprint.tokenizer, self.options.seed))
-
-    def _show_plan(self) -> None:
-        options, inputs, fact = self.options, self.inputs, self.display.fact
-        total = sum(parameter.numel() for parameter in self.model.parameters())
-        trained = sum(parameter.numel() for parameter in self.model.parameters() if parameter.requires_grad)
-        fact("Model", f"{inputs.identity.model}: {total:,} parameters" + f", {trained:,} trained" * (trained < total))
-        sets = (
-            ("Data", inputs.identity.data, inputs.data),
-            ("Validation", ", ".join(options.eval_data or ()), inputs.eval_data),
-        )
-        for title, name, data in sets:
-            if data:
-                fact(
-                    title,
-                    f"{name}: {counted(len(data.examples), 'sequence')}, {counted(data.tokens, 'token')} to predict",
-                )
-                for note in data.notes:
-                    fact("", note, "yellow")
-        fact(
-            "Training",
-            f"{counted(inputs.steps, 'step')} ({inputs.steps / len(self.loader):.3g} epochs) of {options.batch_size} x "
-            f"{inputs.blueprint.seq_len} tokens; {options.optimizer}, {options.schedule} rate {options.peak_lr:g}",
-        )
-        report = shardwise.report(self.model)
-        copies = report.world_size // report.shards
-        fact(
-            "Sharding",
-            f"stage {report.stage} on {counted(report.world_size, 'rank')} ({self.device.type}, {options.precision}, "
-            f"{report.transport.replace('_', ' ')}), in {counted(len(report.units), 'unit')}"
-            + f", as {copies} copies"
-            * (copies > 1),
-        )
-        fact("Output", inputs.folder.url + f", resuming after step {self.step}" * (0 < self.step < inputs.steps))
-        if self.step == inputs.steps:
-            fact("", f"All {inputs.steps} steps are done. A larger --steps continues the run.")
 
 
 class _Stopped(Exception):

@@ -135,7 +135,7 @@ class Options:
     def peak_lr(self) -> float:
         if self.lr is not None:
             return self.lr
-        return 3e-3 if self.model is None else 2e-4 if self.lora else 5e-5
+        return 1.5e-3 if self.model is None else 2e-4 if self.lora else 5e-5
 
     def as_flags(self) -> list[str]:
         flags = []

@@ -1,0 +1,57 @@
+"""The plan that a run shows at its start."""
+
+import math
+
+import torch
+
+import shardwise
+from shardwise.train.data.cache import Prepared
+from shardwise.train.display import Display
+from shardwise.train.inputs import Inputs
+from shardwise.train.options import Options
+
+
+def show_plan(display: Display, options: Options, inputs: Inputs, model: torch.nn.Module, step: int) -> None:
+    total = sum(parameter.numel() for parameter in model.parameters())
+    trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    share = f", {trained:,} of them trained" if trained < total else ""
+    display.fact("Model", f"{inputs.identity.model}: {total:,} parameters{share}")
+    _show_data(display, "Data", inputs.identity.data, inputs.data)
+    if inputs.eval_data:
+        _show_data(display, "Validation", ", ".join(options.eval_data or ()), inputs.eval_data)
+    display.fact("Training", _training(options, inputs))
+    display.fact("Sharding", _sharding(options, model))
+    display.fact("Output", inputs.folder.url + (f", resuming after step {step}" if 0 < step < inputs.steps else ""))
+    if step == inputs.steps:
+        display.fact("", f"All {step} steps are done. A larger --steps continues the run.")
+
+
+def _show_data(display: Display, title: str, name: str, data: Prepared) -> None:
+    sizes = f"{_counted(len(data.examples), 'sequence')}, {_counted(data.tokens, 'token')} to predict"
+    display.fact(title, f"{name}: {sizes}")
+    for note in data.notes:
+        display.fact("", note, "yellow")
+
+
+def _training(options: Options, inputs: Inputs) -> str:
+    epoch = math.ceil(len(inputs.data.examples) / options.batch_size)
+    return (
+        f"{_counted(inputs.steps, 'step')} of {options.batch_size} x {inputs.blueprint.seq_len} tokens "
+        f"(an epoch has {epoch:,}); {options.optimizer}, {options.schedule} rate {options.peak_lr:g}"
+    )
+
+
+def _sharding(options: Options, model: torch.nn.Module) -> str:
+    report = shardwise.report(model)
+    copies = report.world_size // report.shards
+    how = [report.device.partition(":")[0], options.precision]
+    if report.world_size > 1:
+        how.append(report.transport.replace("_", " "))
+    return (
+        f"stage {report.stage} on {_counted(report.world_size, 'rank')} ({', '.join(how)}), "
+        f"in {_counted(len(report.units), 'unit')}{f', as {copies} copies' if copies > 1 else ''}"
+    )
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
