@@ -21,7 +21,7 @@ import torch
 import torch.distributed as dist
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "torch._dynamo", "pytest", "transformers.modeling_utils", "shardwise.api"])
+_context.set_forkserver_preload(["torch._dynamo", "pytest", "shardwise.api", "shardwise.train.job"])
 
 
 @dataclass

@@ -61,6 +61,8 @@ class Team:
         team = _open.get(members)
         # Ranks collect garbage at different times. One claim, on any rank, keeps the team open for all.
         pin = team.holds.any_claim() if team is not None and team.watch.fault is None else None
+        if team is not None:
+            team.watch.joins += 1
         store: dist.Store = dist.HashStore()
         reuse = pin is not None
         if len(members) > 1:

@@ -20,6 +20,7 @@ DEFAULT_TIMEOUT = 30 * 60.0
 _FIRST_QUESTION = 0.1
 _LONGEST_PAUSE = 1.0
 _ANSWER_SECONDS = 2.0
+_JOINS = "joins"  # counted like a process group's collectives
 
 
 class Watch:
@@ -29,6 +30,7 @@ class Watch:
         self.on_fault: list[Callable[[], None]] = []
         self.fresh_gradients = False  # This rank has run backward since gradients were last delivered.
         self.seconds_waited = 0.0
+        self.joins = 0  # how often this rank has come to join the team again, which it cannot do alone
         self._wire, self._ranks = wire, ranks
         self._thread = threading.get_ident()
         self._doing: str | None = None
@@ -107,6 +109,8 @@ class Watch:
             for peer, status in self._statuses.items():
                 if (group := status["blocked_in"]) in made and status["made"].get(group, 0) > made[group]:
                     return f"rank {self._ranks[peer]} is {status['doing']}"
+                if status["made"][_JOINS] > self.joins:
+                    return f"rank {self._ranks[peer]} is sharding, saving or loading, at {status['line']}"
         return None
 
     @property
@@ -161,7 +165,8 @@ class Watch:
         return [(self._wire.rank + (1 << power)) % size for power in range((size - 1).bit_length())]
 
     def _made(self) -> dict[str, int]:
-        return {group: count - self._made_before.get(group, 0) for group, count in activity.collectives_made().items()}
+        made = activity.collectives_made()
+        return {group: count - self._made_before.get(group, 0) for group, count in made.items()} | {_JOINS: self.joins}
 
     def _furthest(self) -> dict[str, int]:
         furthest = self._made()
@@ -176,13 +181,14 @@ class Watch:
 
     def _on_ask(self, peer: int, message: Message) -> None:
         frame = _torch.current_frame_of(self._thread)
-        collective = activity.collective_in_progress(frame)
+        collective, line = activity.collective_in_progress(frame), activity.user_line(frame)
         doing = self._doing or (f"in torch.distributed.{collective[0]}()" if collective else "in its own code")
         self._wire.send(
             peer,
             "status",
             round=self._round,
-            doing=f"{doing}, at {activity.user_line(frame)}",
+            doing=f"{doing}, at {line}",
+            line=line,
             waiting=self._doing is not None,
             blocked_in=collective and collective[1],
             made=self._made(),

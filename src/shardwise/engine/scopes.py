@@ -26,6 +26,8 @@ from shardwise.tensor.parameter import ShardedParameter
 Entry = tuple[dict[str, Any], str]  # a module's table of parameters, and a name in it
 
 _keys = itertools.count()
+# torch.compile guards on the ids of hooks. With ids of their own, equal blocks would each be compiled anew.
+_SCOPE_ID, _CAST_ID = -1, -2
 
 
 class Scope:
@@ -35,10 +37,10 @@ class Scope:
 
     def attach(self, module: nn.Module) -> None:
         if self.cast_to is not None:
-            module.register_forward_pre_hook(self.cast_inputs, with_kwargs=True, prepend=True)
+            _torch.prepend_forward_pre_hook(module, _CAST_ID, self.cast_inputs, with_kwargs=True)
         enter, leave = (self.enter, self.leave) if self.is_unit else (self.enter_layer, self.leave_layer)
-        module.register_forward_pre_hook(enter, prepend=True)
-        module.register_forward_hook(leave, always_call=True)
+        _torch.prepend_forward_pre_hook(module, _SCOPE_ID, enter)
+        _torch.add_final_forward_hook(module, _SCOPE_ID, leave)
 
     def cast_inputs(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         return tree_map_only(torch.Tensor, self._cast, (args, kwargs))

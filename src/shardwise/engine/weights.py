@@ -1,6 +1,6 @@
 """The plain weights that modules see during forward."""
 
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
@@ -11,7 +11,9 @@ from shardwise.tensor.sharded import unflatten
 
 
 class GatheredWeight(torch.Tensor):
-    """A plain tensor in all but one thing: a write through `.data` counts as a write, so it cannot be silently lost."""
+    """A plain tensor, except that `.grad` is the parameter's, and that a write through `.data` cannot go unnoticed."""
+
+    _parameter: ShardedParameter
 
     __torch_function__ = _torch.NO_TORCH_FUNCTION
     _is_param = True  # for isinstance(weight, nn.Parameter)
@@ -21,8 +23,17 @@ class GatheredWeight(torch.Tensor):
         return self.detach()
 
     @data.setter
-    def data(self, value: torch.Tensor) -> NoReturn:
-        raise written_in_forward("a weight's .data")
+    def data(self, value: torch.Tensor) -> None:
+        if (value.data_ptr(), value.shape, value.stride()) != (self.data_ptr(), self.shape, self.stride()):
+            raise written_in_forward(self._parameter._shard.label)
+
+    @property
+    def grad(self) -> torch.Tensor | None:
+        return None if _torch.compiler_is_inspecting() else self._parameter.grad
+
+    @grad.setter
+    def grad(self, value: torch.Tensor | None) -> None:
+        self._parameter.grad = value
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.detach().clone().__reduce_ex__(protocol)
@@ -57,6 +68,7 @@ def stand_in(parameter: ShardedParameter, whole: torch.Tensor, recording: bool) 
         weight = _stand_in(parameter, whole)
     else:
         weight = _torch.as_subclass(GatheredWeight, whole)
+    weight._parameter = parameter  # type: ignore[attr-defined]
     if attributes := user_attributes(parameter):
         vars(weight).update(attributes)
     return weight

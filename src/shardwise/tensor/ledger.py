@@ -25,19 +25,20 @@ if TYPE_CHECKING:
 def read_gradient(parameter: "ShardedParameter") -> ShardedTensor | None:
     home = parameter._shard.home
     meetings = home.meetings
-    order, look = parameter._slot.order, meetings.current_look
-    stale = home.team.watch.fresh_gradients
-    if parameter._gradient is None and not stale and parameter.requires_grad:
-        stale = look is None or parameter._cleared_at == look or (home.last_read[0] == look and home.last_read[1] >= order)
-    if stale and meetings.section is None:
+    order, missing = parameter._slot.order, parameter._gradient is None
+    if order < home.last_read or (missing and order == home.last_read):
+        meetings.current_look = None
+    home.last_read = order
+    in_doubt = missing and parameter.requires_grad and meetings.current_look in (None, parameter._cleared_at)
+    if (in_doubt or home.team.watch.fresh_gradients) and meetings.section is None:
         _look(meetings)
-    home.last_read = meetings.current_look, order
     return parameter._gradient
 
 
 @_torch.never_compiled
 def _look(meetings: Any) -> None:
-    meetings.look()
+    if not _torch.compiler_is_inspecting():
+        meetings.look()
 
 
 def write_gradient(parameter: "ShardedParameter", value: torch.Tensor | None) -> None:

@@ -20,7 +20,7 @@ class Home:
         self.team = grid.team
         self.meetings = grid.team.meetings
         self.slow_paths: Counter[tuple[str, str]] = Counter()
-        self.last_read: tuple[int | None, int] = None, 0  # of a gradient: under which look, and which parameter's
+        self.last_read = -1  # the position of the parameter whose gradient was last read
         # Kept past its optimizer's death, for a rank that is still saving it. By the optimizer's id.
         self.optimizer_state: dict[int, tuple[Any, list[Shard]]] = {}
 

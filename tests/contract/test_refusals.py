@@ -1,0 +1,155 @@
+"""What a sharded model cannot do is refused with the way out, and the model stays usable."""
+
+import pytest
+import safetensors.torch
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import shardwise
+from tests.models import Layer, inputs, mean_square, tower
+from tests.ranks import run_ranks
+
+
+def refused(match):
+    return pytest.raises(shardwise.ShardwiseError, match=match)
+
+
+@pytest.mark.parametrize("transport", ["network", "shared_memory"])
+def test_writes_inside_forward(transport):
+    def in_place(layer):
+        with torch.no_grad():
+            layer.expand.weight.zero_()
+
+    def through_data(layer):
+        layer.expand.weight.data.zero_()
+
+    def rebound(layer):
+        layer.expand.weight.data = torch.zeros(13, 5)
+
+    def replaced(layer):
+        layer.expand.weight = nn.Parameter(torch.zeros(13, 5))
+
+    def job(rank):
+        model, x = shardwise.shard(tower(), units=Layer, transport=transport), inputs()
+        for write in (in_place, through_data, rebound, replaced):
+            handle = model.layers[1].register_forward_pre_hook(lambda layer, _, write=write: write(layer))
+            with refused("written inside forward"):
+                model(x)
+            handle.remove()
+            torch.testing.assert_close(model(x), tower()(x))
+        embedding = shardwise.shard(nn.Embedding(9, 4, max_norm=0.1), transport=transport)
+        with refused("max_norm"):
+            embedding(torch.tensor([1]))
+
+    run_ranks(job, 2)
+
+
+def test_other_refusals(tmp_path):
+    def job(rank):
+        model = shardwise.shard(tower(), units=Layer)
+        weight = model.first.weight
+        with refused("already sharded"):
+            shardwise.shard(model)
+        with refused("sparse=False"):
+            shardwise.shard(nn.Embedding(9, 4, sparse=True))(torch.tensor([1])).sum().backward()
+        with refused("gathered"):
+            torch.func.grad(lambda x: model(x).sum())(inputs())
+        with refused("shardwise.export"):
+            safetensors.torch.save_file(model.state_dict(), tmp_path / "model.safetensors")
+        with refused(r"\.full\(\)"):
+            dist.all_reduce(weight.data)
+        with refused("before shard"):
+            weight.data = torch.zeros(3, 3)
+        with refused("before shard"):
+            weight.data.t_()
+        with refused("device="):
+            weight.data = weight.data.to("meta")
+        with refused("inside shardwise.gathered"), shardwise.gathered(model):
+            weight.data.zero_()
+        with pytest.raises(ValueError, match="read-only"):
+            weight.detach().numpy()[0] = 0
+
+        with pytest.warns(UserWarning, match="create_graph"):
+            mean_square(model).backward(create_graph=True)
+        with refused("autograd.grad"):
+            weight.grad.square().sum().backward()
+
+        model.last = nn.Linear(5, 2)
+        with refused(r"last\.weight was added to the model after shard"):
+            model(inputs())
+        shardwise.shard(model.last)
+        mean_square(model).backward()
+        assert isinstance(model.last.weight.grad, shardwise.ShardedTensor)
+
+    run_ranks(job, 2)
+
+
+def test_save_pretrained_names_export(tmp_path):
+    def job(rank):
+        import transformers
+
+        model = shardwise.shard(transformers.GPT2Model(transformers.GPT2Config(n_embd=8, n_layer=1, n_head=1)))
+        with refused("shardwise.export"):
+            if rank == 0:
+                model.save_pretrained(tmp_path / "refused")
+            else:
+                model.wte.weight.data_ptr()
+
+    run_ranks(job, 2)
+
+
+def test_reading_fresh_gradients_while_the_others_are_in_a_barrier():
+    def job(rank):
+        model = shardwise.shard(tower(), units=Layer)
+        assert rank or model.last.bias.grad is None  # Nothing is on its way yet, so this needs nobody.
+        dist.barrier()
+        mean_square(model).backward()
+        if rank == 0:
+            with refused("rank 1 is in torch.distributed.barrier"):
+                print(model.last.bias.grad)
+        dist.barrier()
+        return model.last.bias.grad.full()
+
+    first, second = run_ranks(job, 2)
+    assert torch.equal(first, second)
+
+
+def test_stale_graphs_are_caught():
+    def job(rank):
+        model = tower()
+        before = mean_square(model)
+        shardwise.shard(model, units=Layer)
+        with refused("before shard"):
+            before.backward()
+
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, foreach=True)
+        mean_square(model).backward()
+        loss = mean_square(model)
+        optimizer.step()
+        with pytest.raises(RuntimeError, match=r"inplace operation: last\.weight"):
+            loss.backward()
+
+        hidden = model.features(inputs())
+        loss = model.last(hidden).sum()
+        hidden.add_(1)
+        with pytest.raises(RuntimeError, match="inplace operation"):
+            loss.backward()
+
+    run_ranks(job, 2)
+
+
+def test_stepping_inside_backward_is_right():
+    def train(model, x):
+        optimizers = {p: torch.optim.SGD([p], lr=0.1) for p in model.parameters()}
+        for p in model.parameters():
+            p.register_post_accumulate_grad_hook(lambda p: optimizers[p].step() or optimizers[p].zero_grad())
+        for _ in range(2):
+            model(x).square().mean().backward()
+        return dict(shardwise.full_state_dict(model))
+
+    def job(rank):
+        plain, x = tower(), inputs(4)
+        torch.testing.assert_close(train(shardwise.shard(tower(), units=Layer), x.chunk(2)[rank]), train(plain, x))
+
+    run_ranks(job, 2)
