@@ -64,7 +64,9 @@ def trained(seed=0, steps=2, **options):
 
 
 def contents(state):
-    return copy.deepcopy({key: item.state_dict() if hasattr(item, "state_dict") else item for key, item in state.items()})
+    return copy.deepcopy(
+        {key: item.state_dict() if hasattr(item, "state_dict") else item for key, item in state.items()}
+    )
 
 
 def draw():

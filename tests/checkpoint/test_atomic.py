@@ -137,7 +137,9 @@ def test_one_ranks_failure_is_every_ranks_and_loses_nothing(root):
 
     errors, others = run_ranks(job, 2)
     assert errors == others
-    assert [error.partition("No space left on device")[2] for error in errors] == [" (on rank 1)"] * 2 + [" (on rank 0)"]
+    assert [error.partition("No space left on device")[2] for error in errors] == [" (on rank 1)"] * 2 + [
+        " (on rank 0)"
+    ]
     assert shardwise.Checkpoints(root).steps() == [1]
     assert whole_version(shardwise.Checkpoints(root).path(1)) == 1
 

@@ -71,7 +71,9 @@ def test_keys_and_shapes(root):
     assert (live["step"], live["later"], model.frozen.tolist()) == (2, "kept", [1, 1, 1])
     assert_same(model.embed.weight, trained()["model"].embed.weight)
     refused(root, MismatchError, "is no model", {"optimizer": Net()})
-    refused(root, MismatchError, "missing from the checkpoint: optim$", {"model": (model := Net()), "optim": adamw(model)})
+    refused(
+        root, MismatchError, "missing from the checkpoint: optim$", {"model": (model := Net()), "optim": adamw(model)}
+    )
 
 
 def test_manifests_that_must_be_refused(root):
@@ -110,7 +112,7 @@ def test_any_change_to_a_manifest_is_seen(saved, chance, inserted, removed):
     data = saved()[1]
     at = chance.randrange(chance.choice([100, len(data)]))
     if (changed := data[:at] + inserted + data[at + removed :]) != data:
-        with pytest.raises(DamagedError, match="it is damaged|it has the newer"):
+        with pytest.raises(DamagedError, match=r"it is damaged|it has the newer"):
             manifest.parse(changed, "it")
 
 

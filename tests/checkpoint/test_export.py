@@ -121,7 +121,9 @@ def test_adapters(tmp_path):
             assert_same(load_file(folder / name), load_file(tmp_path / "peft" / name))
         assert_same(peft.PeftModel.from_pretrained(llama(), folder)(TOKENS).logits, model(TOKENS).logits)
     assert main(["export", str(tmp_path / "saved"), str(tmp_path / "both")]) == 0
-    assert_same(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "both")(TOKENS).logits, model(TOKENS).logits)
+    assert_same(
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "both")(TOKENS).logits, model(TOKENS).logits
+    )
     with pytest.raises(shardwise.ShardwiseError, match="holds an adapter"):
         shardwise.export(llama(), tmp_path / "live")
 

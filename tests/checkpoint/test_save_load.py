@@ -60,9 +60,7 @@ def test_a_resumed_run_is_the_straight_run(tmp_path):
     assert_same(run(resumed, 3), expected)
 
 
-@pytest.mark.parametrize(
-    "name", ["Adafactor", "Adagrad", "Adam", "ASGD", "LBFGS", "NAdam", "RMSprop", "Rprop", "SGD"]
-)
+@pytest.mark.parametrize("name", ["Adafactor", "Adagrad", "Adam", "ASGD", "LBFGS", "NAdam", "RMSprop", "Rprop", "SGD"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_optimizers_go_on_exactly(tmp_path, name, dtype):
     def start(seed):
@@ -140,7 +138,9 @@ def test_optimizer_state_pairs_by_name_and_else_by_position(tmp_path):
     with pytest.raises(MismatchError, match="groups with different settings"):
         shardwise.load(tmp_path, {"model": model, "optimizer": torch.optim.AdamW(model.parameters())})
     with pytest.raises(MismatchError, match="saved by AdamW, which has no momentum"):
-        shardwise.load(tmp_path, {"model": model, "optimizer": torch.optim.SGD([{"params": g["params"]} for g in groups])})
+        shardwise.load(
+            tmp_path, {"model": model, "optimizer": torch.optim.SGD([{"params": g["params"]} for g in groups])}
+        )
 
 
 def test_one_optimizer_over_two_models_with_named_parameters(tmp_path):
@@ -163,7 +163,14 @@ def test_plain_values_keep_their_types(tmp_path):
     values = {
         "scalars": [None, True, 2**80, -0.0, 1e-320, float("inf"), float("nan"), 1 - 2j, "é\0\ud800", b"\xff"],
         "containers": [(1, [2]), {3}, frozenset("a"), {1: "a", "1": "b", (2, 3): None}, Counter("aab"), deque([1], 4)],
-        "keys": {"$tensor": "x", "$$": 1, "": 2, "a/b": torch.ones(2), "a": {"b": torch.zeros(2)}, "c@1#": torch.ones(1)},
+        "keys": {
+            "$tensor": "x",
+            "$$": 1,
+            "": 2,
+            "a/b": torch.ones(2),
+            "a": {"b": torch.zeros(2)},
+            "c@1#": torch.ones(1),
+        },
         "torch": [torch.bfloat16, torch.device("cpu"), torch.Size([2]), Path("a/b")],
         "numpy": [np.float32(0.1), np.float64(2), np.bool_(True), np.arange(6, dtype=np.uint32).reshape(2, 3).T],
         "tensors": [
@@ -276,7 +283,12 @@ def test_bad_arguments_are_named_and_write_nothing(tmp_path):
     ]:
         with pytest.raises(UsageError, match=message):
             shardwise.save(tmp_path / "new", state)
-    for path, message in [("", "path or URL"), (Path("s3://b/c"), "as strings"), ("nope://x", "nope"), ("s3://", "bucket")]:
+    for path, message in [
+        ("", "path or URL"),
+        (Path("s3://b/c"), "as strings"),
+        ("nope://x", "nope"),
+        ("s3://", "bucket"),
+    ]:
         with pytest.raises(UsageError, match=message):
             shardwise.save(path, {})
     assert not list(tmp_path.iterdir())

@@ -96,7 +96,9 @@ def test_each_rank_reads_about_its_share(tmp_path):
 
     def job(rank):
         ranges, read_into = set(), LocalFolder.read_into
-        LocalFolder.read_into = lambda self, name, at, into: ranges.add((at, len(into))) or read_into(self, name, at, into)
+        LocalFolder.read_into = lambda self, name, at, into: (
+            ranges.add((at, len(into))) or read_into(self, name, at, into)
+        )
         shardwise.load(tmp_path, {"model": shardwise.shard(build())})
         touched = torch.zeros(9 * 2**20, dtype=torch.bool)
         for at, size in ranges:
@@ -193,6 +195,25 @@ def test_groups_of_ranks_save_on_their_own(tmp_path):
     live = trained(1)
     shardwise.load(tmp_path, live)
     assert_same(contents(live), contents(trained(steps=0)))
+
+
+def test_replicas_are_stored_once_and_offloaded_state_round_trips(tmp_path):
+    def job(rank):
+        mesh = dist.device_mesh.init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
+        saved = sharded(0, mesh=mesh)
+        train(saved["model"], saved["optimizer"], [0, 1])
+        shardwise.save(tmp_path / "hybrid", {**saved, "step": 2})
+        for step, options in enumerate([{"mesh": mesh}, {"offload": "cpu"}, {"offload": tmp_path / "files"}], start=2):
+            state = sharded(1, **options)
+            shardwise.load(tmp_path / ("hybrid" if step == 2 else "next"), state)
+            train(state["model"], state["optimizer"], [step])
+            shardwise.save(tmp_path / "next", {**state, "step": step + 1})
+
+    run_ranks(job, 4)
+    with Reader(tmp_path / "hybrid") as reader:
+        assert [file.size > file.header_size for file in reader.manifest.files] == [True, True, False, False]
+    shardwise.load(tmp_path / "next", live := trained(1))
+    assert_same(contents(live), contents(trained(steps=5)), atol=1e-4)
 
 
 def test_ranks_that_hold_different_keys(tmp_path):

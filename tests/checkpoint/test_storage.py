@@ -74,7 +74,7 @@ def test_s3_retries_an_upload_and_never_publishes_part_of_one(s3, s3_client):
         yield b"end"
 
     folder.write("file", b"old")
-    with pytest.raises(CheckpointError, match="could not write .*/file: .*reset by peer"):
+    with pytest.raises(CheckpointError, match=r"could not write .*/file: .*reset by peer"):
         folder.stream("file", 6 * 2**20 + 3, lambda: chunks(99))
     assert (len(attempts), folder.read("file")) == (5, b"old")
     assert not s3_client.list_multipart_uploads(Bucket=s3_client.bucket, Prefix=s3.split("/", 3)[3]).get("Uploads")

@@ -1,6 +1,7 @@
 """Saves that go on while training does. A process has at most one under way."""
 
 import atexit
+import concurrent.futures.thread  # noqa: F401  # Its exit hook must be registered before ours, to run after it.
 import logging
 import os
 import sys
@@ -96,8 +97,8 @@ def start(team: Team, job: Callable[[Peers], None]) -> Future[None]:
 
 
 def wait() -> None:
-    if _background.thread not in (None, threading.current_thread()):
-        _background.thread.join()  # type: ignore[union-attr]
+    if (thread := _background.thread) is not None and thread is not threading.current_thread():
+        thread.join()
 
 
 def finish() -> None:
@@ -121,5 +122,5 @@ def _forget_after_fork() -> None:
     _background.thread = _background.future = None
 
 
-atexit.register(_fail_at_exit)  # At import, so that it runs after the handlers registered later.
+atexit.register(_fail_at_exit)
 os.register_at_fork(after_in_child=_forget_after_fork)

@@ -1,10 +1,12 @@
 """Models and optimizers as a checkpoint sees them: keyed by the plain model's names, whatever wraps them."""
 
+import re
 import sys
 import warnings
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, Literal
 
 import torch
@@ -15,10 +17,12 @@ from shardwise import _torch
 from shardwise.checkpoint.shards import is_distributed
 from shardwise.checkpoint.values import MAX_DEPTH, children, join
 from shardwise.errors import UsageError
+from shardwise.tensor import ShardedTensor
 
 Kind = Literal["model", "optimizer", "generator", "object"]
 
 UNOWNED = "unowned_state"  # Items of `optimizer.state` that belong to no parameter.
+_WRAPPING_NAME = re.compile("|".join({"module", *_torch.WRAPPER_CHILDREN}))
 _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 
@@ -102,6 +106,7 @@ class ModelView:
         self._modules = dict(module.named_modules(remove_duplicate=False))
         self.state: dict[str, Any] = {self._plain(key): value for key, value in self._raw.items()}
 
+    @cached_property
     def parameter_names(self) -> dict[int, str]:
         """By `id`. A tied parameter has its first name."""
         named = [(key, value) for key, value in self.state.items() if isinstance(value, nn.Parameter)]
@@ -123,8 +128,10 @@ class ModelView:
 
     def restore(self, state: dict[str, Any]) -> None:
         """Run the model's own loading, for its hooks and extra state, once the tensors of `self.state` are filled."""
-        for key in self._raw:
-            self._raw[key] = state[self._plain(key)]
+        for key, plain_key in zip(list(self._raw), self.state, strict=True):
+            self._raw[key] = value = state[plain_key]
+            if isinstance(value, ShardedTensor) and isinstance(value, nn.Parameter):
+                del self._raw[key]  # Copying it onto itself would cost the ranks a meeting.
         if self.is_fsdp1:
             with fsdp1_layout(self.module):
                 self.module.load_state_dict(self._raw, strict=False)
@@ -132,6 +139,8 @@ class ModelView:
             self.module.load_state_dict(self._raw, strict=False)
 
     def _plain(self, key: str) -> str:
+        if not _WRAPPING_NAME.search(key):
+            return key
         *path, name = key.split(".")
         kept = [part for at, part in enumerate(path) if not _is_wrapping(self._modules.get(".".join(path[:at])), part)]
         return ".".join([*kept, name])
@@ -144,7 +153,7 @@ class OptimizerView:
         self.optimizer = optimizer
         live = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         ids = set(map(id, live))
-        owners = {path: view for path, view in models.items() if not ids.isdisjoint(view.parameter_names())}
+        owners = {path: view for path, view in models.items() if not ids.isdisjoint(view.parameter_names)}
         self._fsdp1 = next((view for view in owners.values() if view.is_fsdp1), None)
         self.parameters: dict[str, torch.Tensor] = {}
         self.other_names: dict[str, list[str]] = {}
@@ -172,7 +181,7 @@ class OptimizerView:
             _undo_casts(self.optimizer.state[self.parameters[name]], fields, before.get(name, {}))
 
     def _name(self, live: list[torch.Tensor], owners: dict[str, ModelView]) -> None:
-        names = {key: (path, name) for path, view in owners.items() for key, name in view.parameter_names().items()}
+        names = {key: (path, name) for path, view in owners.items() for key, name in view.parameter_names.items()}
         for index, parameter in enumerate(live):
             choices = [f"#{index}"]
             if id(parameter) in names:

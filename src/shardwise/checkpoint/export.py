@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from shardwise.checkpoint import background
 from shardwise.checkpoint.bundles import Bundle, as_text, bundles_of
 from shardwise.checkpoint.entries import ModelView
 from shardwise.checkpoint.errors import DamagedError
@@ -42,6 +43,7 @@ def export(model: nn.Module, path: Location) -> None:
     if not isinstance(model, nn.Module):
         raise UsageError(f"export takes the model and then the path, but was given a {type(model).__name__} first")
     folder, doing = open_folder(path), f"exporting the model to {os.fspath(path).rstrip('/')}"
+    background.wait()
     with team_for({"model": model}) as team:
         is_pipeline = stage_ranks(model) is not None
         state: dict[str, torch.Tensor] = {}
@@ -171,7 +173,7 @@ def _split(slots: list[Slot]) -> list[list[Slot]]:
 
 def _write_file(folder: Folder, name: str, slots: list[Slot], tensors: Iterator[torch.Tensor]) -> None:
     start = header(slots)
-    chunks = chain([start], (bytes_of(next(tensors)) for _ in slots))
+    chunks: Iterator[bytes | memoryview] = chain([start], (bytes_of(next(tensors)) for _ in slots))
     size = len(start) + sum(each.nbytes for each in slots)
     if folder.local:
         folder.stream(name, size, lambda: chunks)

@@ -210,14 +210,16 @@ def _manifest(document: Json) -> Manifest:
     manifest = Manifest(
         world_size, str(document["created"]), files, tensors, document["state"], document["entries"], random
     )
-    _require(type(manifest.saved_state()) is dict, "its state is not a dict")
     for leaf in _all_leaves(manifest):
-        _require(not isinstance(leaf, Stored) or leaf.key in tensors, f"it has no data for {leaf}")
+        if isinstance(leaf, Stored) and leaf.key not in tensors:
+            raise ValueError(f"it has no data for {leaf.key}")
     return manifest
 
 
 def _all_leaves(manifest: Manifest) -> Iterator[Any]:
-    yield from leaves(decode(manifest.state, lambda path: None))
+    outline = decode(manifest.state, lambda path: manifest.entries[path]["kind"])
+    _require(type(outline) is dict, "its state is not a dict")
+    yield from leaves(outline)
     for entry in manifest.entries.values():
         _require(isinstance(entry["kind"], str) and isinstance(entry["type"], str), "an entry has no kind or type")
         yield from leaves(decode([entry["state"], *entry.get("by_rank", {}).values()]))
@@ -253,7 +255,7 @@ def _tensor(key: str, fields: Json, files: list[File]) -> TensorRecord:
 
 
 def _counts(*values: Any) -> bool:
-    return all(type(value) is int and 0 <= value < 2**63 for value in values)
+    return not values or (set(map(type, values)) == {int} and min(values) >= 0 and max(values) < 2**63)
 
 
 def _require(condition: object, problem: str) -> None:

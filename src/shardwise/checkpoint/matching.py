@@ -198,7 +198,10 @@ class Plan:
             self.mismatch.incompatible[where] = f"it was saved by {saved_type}, which has no {', '.join(lacking)}"
             return live
         own = {"params"} if "param_names" not in live and sources[0]["params"] == members else {"params", "param_names"}
-        return live | self._new(where, {key: value for key, value in sources[0].items() if key not in own}, live)
+        settings: dict[str, Any] = self._new(
+            where, {key: value for key, value in sources[0].items() if key not in own}, live
+        )
+        return live | settings
 
     def _parameter_state(self, path: str, saved: Any, live: Any, parameter: torch.Tensor, dtype: str | None) -> Any:
         return {

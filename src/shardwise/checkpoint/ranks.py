@@ -18,7 +18,9 @@ from shardwise.comm.wire import private_gloo
 from shardwise.errors import RankError, ShardwiseError, UnsupportedError, UsageError
 from shardwise.tensor import ShardedTensor, pieces
 
-_ERRORS = {kind.__name__: kind for kind in (DamagedError, MismatchError, UsageError, UnsupportedError)}
+_ERRORS: dict[str, type[ShardwiseError]] = {
+    kind.__name__: kind for kind in (DamagedError, MismatchError, UsageError, UnsupportedError)
+}
 
 
 class Peers(Protocol):
@@ -72,9 +74,9 @@ def on_every_rank(peers: Peers, doing: str, action: Callable[[], Json]) -> list[
         message = str(error) if ours else f"{type(error).__name__} while {doing}: {error}"
         outcome = {"error": [type(error).__name__ if ours else "", message]}
     outcomes = peers.share(doing, outcome)
-    failed = [(rank, *each["error"]) for rank, each in zip(peers.ranks, outcomes, strict=True) if "error" in each]
+    failed = [(rank, each["error"]) for rank, each in zip(peers.ranks, outcomes, strict=True) if "error" in each]
     if failed:
-        rank, kind, message = failed[0]
+        rank, (kind, message) = failed[0]
         where = f" (on rank {rank})" if len(failed) < peers.size else ""
         raise _ERRORS.get(kind, CheckpointError)(message + where) from cause
     return [each["value"] for each in outcomes]

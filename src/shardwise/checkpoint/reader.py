@@ -12,7 +12,7 @@ from shardwise.checkpoint.errors import DamagedError
 from shardwise.checkpoint.manifest import DIGITS, Manifest, Piece, checksum
 from shardwise.checkpoint.regions import Overlap, Region, overlaps
 from shardwise.checkpoint.storage import Location, open_folder
-from shardwise.checkpoint.tensorfile import bytes_of
+from shardwise.checkpoint.tensorfile import bytes_of, is_dense
 from shardwise.checkpoint.values import Stored, children, join
 from shardwise.errors import UsageError
 
@@ -83,19 +83,20 @@ class Reader:
     def read_into(self, key: str, region: Region, target: torch.Tensor) -> None:
         """Fill `target`, which has as many elements as `region`, in any shape and dtype, on any device."""
         dtype = self.manifest.tensors[key].dtype
-        is_dense = target.is_cpu and target.is_contiguous() and not (target.is_conj() or target.is_neg())
-        if not is_dense or target.dtype != dtype:
+        if not is_dense(target) or target.dtype != dtype:
             target.copy_(self.read_region(key, region).view(target.shape))
             return
-        flat = target.view(-1)
+        memory = bytes_of(target)
         for piece, overlap in self._overlaps(key, region):
             first, offset = overlap.source.offset * dtype.itemsize, overlap.target.offset
             if len(overlap.sizes) == 1:
-                self._read_bytes(key, piece, first, bytes_of(flat[offset : offset + overlap.span]))
+                self._read_bytes(
+                    key, piece, first, memory[offset * dtype.itemsize :][: overlap.sizes[0] * dtype.itemsize]
+                )
             else:
                 span = torch.empty(overlap.span, dtype=dtype, device="cpu")
                 self._read_bytes(key, piece, first, bytes_of(span))
-                window = flat[offset:].as_strided(overlap.sizes, overlap.target.strides)
+                window = target.view(-1)[offset:].as_strided(overlap.sizes, overlap.target.strides)
                 window.copy_(span.as_strided(overlap.sizes, overlap.source.strides))
 
     def blocks(self, key: str, region: Region | None = None) -> Iterator[Block]:

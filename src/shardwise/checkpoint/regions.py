@@ -80,12 +80,13 @@ def overlaps(shape: Shape, source: Region, target: Region) -> Iterator[Overlap]:
 
 def tiles(shape: Shape, regions: Iterable[Region]) -> bool:
     """Whether the regions hold each element exactly once, in boxes that form a grid."""
-    ranges = defaultdict(list)
+    by_box = defaultdict(list)
     for region in regions:
-        ranges[_box(shape, region)].append((region.start, region.stop))
-    if not ranges:
-        return math.prod(shape) == 0
-    if not all(len(box.offsets) == len(box.sizes) == len(shape) for box in ranges):
+        by_box[region.box].append((region.start, region.stop))
+    if by_box.keys() <= {None}:
+        return _fills(by_box[None], math.prod(shape))
+    ranges = {box: inside for box, inside in by_box.items() if box is not None}
+    if None in by_box or not all(len(box.offsets) == len(box.sizes) == len(shape) for box in ranges):
         return False
     cuts = [{(box.offsets[dim], _ends(box)[dim]) for box in ranges} for dim in range(len(shape))]
     return (

@@ -46,13 +46,9 @@ def save_then(path: Location, state: Mapping[str, Any], wait: bool, after: After
     folder = open_folder(path)
     doing = f"saving a checkpoint to {os.fspath(path).rstrip('/')}{'' if wait else ' in the background'}"
     with team_for(state) as team:
-        snapshots = []
-
-        def describe() -> Json:
-            snapshots.append(Snapshot(state, first_rank=team.rank == 0))
-
+        snapshots: list[Snapshot] = []
         on_every_rank(team, doing, background.finish)
-        on_every_rank(team, doing, describe)
+        on_every_rank(team, doing, lambda: snapshots.append(Snapshot(state, first_rank=team.rank == 0)))
         descriptions = on_every_rank(team, doing, lambda: snapshots[0].describe(doing))
         manifest, duties = merge(descriptions)
         job = Job(folder, doing, descriptions[0]["token"], manifest, snapshots[0].payloads(duties[team.rank]), after)

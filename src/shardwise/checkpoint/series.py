@@ -99,8 +99,8 @@ class Checkpoints:
     def _delete(self, steps: list[int], *, manifests: bool) -> None:
         for step in steps:
             folder = self._folder.child(_name(step))
-            if names := [name for name in folder.names() if (name == NAME if manifests else is_ours(name))]:
-                folder.delete(names)
+            folder.delete([name for name in folder.names() if (name == NAME if manifests else is_ours(name))])
+            folder.remove_if_empty()
 
 
 def _name(step: int) -> str:

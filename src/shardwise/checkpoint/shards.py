@@ -58,6 +58,8 @@ def check_storable(tensor: torch.Tensor, key: str) -> None:
 
 def shards_of(tensor: torch.Tensor) -> list[Shard]:
     """Replicas give the same regions as each other."""
+    if (own := pieces.piece_of(tensor)) is not None:
+        return [Shard(Region(own.start, own.stop), own.data)] if own.stop > own.start else []
     if _torch.is_fsdp1_tensor(tensor):
         boxes = [(Box(offsets, tuple(data.shape)), data) for offsets, data in _torch.fsdp1_shards(tensor)]
     elif is_dtensor(tensor):

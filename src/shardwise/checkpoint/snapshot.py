@@ -3,7 +3,6 @@
 import secrets
 from collections.abc import Hashable, Mapping
 from datetime import UTC, datetime
-from functools import partial
 from typing import Any
 
 import torch
@@ -142,11 +141,11 @@ def _merge_entry(copies: list[Json]) -> Json:
     if first["kind"] == "model":
         return {**first, "state": _union(states)}
     if first["kind"] == "optimizer":
-        groups: dict[Hashable, Json] = {}
+        groups: dict[tuple[Any, ...], Json] = {}
         for state in states:
             for index, group in enumerate(state["param_groups"]):
                 groups.setdefault((index, *group["params"]), group)
-        ordered = [groups[key] for key in sorted(groups, key=lambda key: key[0])]  # type: ignore[index]
+        ordered = [groups[key] for key in sorted(groups, key=lambda key: key[0])]
         merged = {**states[0], "state": _union([state["state"] for state in states]), "param_groups": ordered}
         return {**first, "parameters": _union([copy["parameters"] for copy in copies]), "state": merged}
     by_rank = {str(rank): state for rank, state in enumerate(states) if state != states[0]}
@@ -165,7 +164,8 @@ def _referenced(tree: Json, keys: dict[str, None]) -> dict[str, None]:
     if isinstance(tree, dict) and "$tensor" in tree:
         keys[tree["$tensor"]] = None
     elif isinstance(tree, dict | list):
-        list(map(partial(_referenced, keys=keys), tree.values() if isinstance(tree, dict) else tree))
+        for item in tree.values() if isinstance(tree, dict) else tree:
+            _referenced(item, keys)
     return keys
 
 

@@ -75,11 +75,17 @@ def header(slots: Sequence[Slot]) -> bytes:
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:
-    """The elements in row-major order. For a contiguous CPU tensor this is its own memory, and can be written to."""
+    """The elements in row-major order. For a dense tensor this is its own memory, and can be written to."""
     if tensor.numel() == 0:
         return memoryview(bytearray())
-    dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
-    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data
+    if tensor.requires_grad or not is_dense(tensor):
+        tensor = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's memory is on the host, and is just its elements in row-major order."""
+    return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
 def write_pieces(

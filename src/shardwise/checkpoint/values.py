@@ -2,6 +2,7 @@
 
 import base64
 import math
+import re
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path, PurePath
@@ -15,7 +16,7 @@ from shardwise.errors import UsageError
 Json = Any
 MAX_DEPTH = 32
 
-_ESCAPES = str.maketrans({"%": "%25", "/": "%2F", "@": "%40", "#": "%23"})
+_RESERVED = re.compile("[%/@#]")
 
 
 class Stored(NamedTuple):
@@ -25,9 +26,12 @@ class Stored(NamedTuple):
     numpy: bool = False
 
 
+_LEAVES, _SEQUENCES = (Stored, str, int, float, torch.Tensor), (list, tuple, deque)
+
+
 def join(path: str, key: Any) -> str:
     """The path of the item `key` of the container at `path`."""
-    name = key.translate(_ESCAPES) if isinstance(key, str) else f"[{key}]".translate(_ESCAPES)
+    name = _RESERVED.sub(lambda found: f"%{ord(found[0]):02X}", key if isinstance(key, str) else f"[{key}]")
     return f"{path}/{name}" if path else name
 
 
@@ -143,11 +147,11 @@ def _numpy_scalar(name: str, value: Any) -> Any:
 
 def children(value: Any) -> dict[Any, Any] | None:
     """The items of a container by key or index, or None for anything else."""
-    if isinstance(value, Mapping):
-        return dict(value)
-    if isinstance(value, list | tuple | deque) and not isinstance(value, Stored):
+    if isinstance(value, _LEAVES):
+        return None
+    if isinstance(value, _SEQUENCES):
         return dict(enumerate(value))
-    return None
+    return dict(value) if isinstance(value, Mapping) else None
 
 
 def rebuild(container: Any, items: dict[Any, Any]) -> Any:

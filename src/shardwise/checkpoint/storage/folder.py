@@ -56,7 +56,10 @@ class Folder(ABC):
 
     @abstractmethod
     def delete(self, names: Iterable[str]) -> None:
-        """Delete those of these files that exist, and the folder if that empties it."""
+        """Delete those of these files that exist."""
+
+    def remove_if_empty(self) -> None:  # noqa: B027
+        """For stores in which an empty folder exists."""
 
     def close(self) -> None:  # noqa: B027
         """Let go of what `read_into` holds."""

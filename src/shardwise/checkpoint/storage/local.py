@@ -69,6 +69,8 @@ class LocalFolder(Folder):
                 (self._path / name).unlink(missing_ok=True)
             except OSError as error:
                 raise CheckpointError(f"could not delete {self.url(name)}: {error.strerror}") from error
+
+    def remove_if_empty(self) -> None:
         with suppress(OSError):
             self._path.rmdir()
 
