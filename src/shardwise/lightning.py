@@ -11,14 +11,14 @@ from typing import Any
 
 import lightning
 import torch
-from lightning.fabric import strategies as fabric_strategies
+from lightning.fabric.strategies.ddp import DDPStrategy as FabricDDPStrategy
 from lightning.fabric.strategies.fsdp import _move_torchmetrics_to_device
 from lightning.fabric.strategies.strategy import _BackwardSyncControl
 from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.fabric.utilities.device_dtype_mixin import _update_properties
 from lightning.fabric.utilities.init import _EmptyInit
 from lightning.fabric.utilities.types import _PATH
-from lightning.pytorch import strategies
+from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import nn
 from torch.optim import Optimizer
@@ -26,7 +26,7 @@ from torch.utils._pytree import tree_flatten, tree_map_only
 
 import shardwise
 from shardwise._adapters import Sharder, is_sharded, warn_if_untested
-from shardwise.checkpoint.reader import Reader
+from shardwise.checkpoint.reader import Reader, is_checkpoint
 from shardwise.errors import UsageError
 
 __all__ = ["ShardwiseFabricStrategy", "ShardwiseStrategy"]
@@ -36,7 +36,7 @@ warn_if_untested("lightning", lightning.__version__, oldest="2.6", newest="2.6")
 _MIXED_PRECISIONS = {"bf16-mixed": "bf16", "16-mixed": "fp16"}
 
 
-class ShardwiseStrategy(strategies.DDPStrategy):
+class ShardwiseStrategy(DDPStrategy):
     """A strategy for `lightning.Trainer`. The module is sharded after `configure_model`.
 
     Args:
@@ -149,7 +149,7 @@ class ShardwiseStrategy(strategies.DDPStrategy):
             optimizer.load_state_dict(state)
 
 
-class ShardwiseFabricStrategy(fabric_strategies.DDPStrategy):
+class ShardwiseFabricStrategy(FabricDDPStrategy):
     """A strategy for `lightning.Fabric`. `fabric.setup` shards the model.
 
     Args:
@@ -161,7 +161,7 @@ class ShardwiseFabricStrategy(fabric_strategies.DDPStrategy):
     def __init__(self, *, sharded_checkpoints: bool = True, **options: Any) -> None:
         super().__init__()
         self._sharder, self._sharded_checkpoints = Sharder(options), sharded_checkpoints
-        self._backward_sync_control = _NoSync()  # type: ignore[assignment]
+        self._backward_sync_control = _NoSync()
 
     @contextmanager
     def module_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
@@ -240,7 +240,8 @@ def _gather(state: dict[str, Any], keep: bool) -> dict[str, Any]:
 
 
 def _is_file(path: _PATH) -> bool:
-    return bool(get_filesystem(path).isfile(os.fspath(path)))
+    # Ours is asked first, since Lightning does not know all our kinds of URL.
+    return not is_checkpoint(path) and get_filesystem(path).isfile(os.fspath(path))
 
 
 def _refuse_storage_options(storage_options: Any) -> None:

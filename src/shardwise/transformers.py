@@ -71,7 +71,10 @@ class ShardwiseTrainerMixin(_Trainer):  # type: ignore[misc]
                 )
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
-        """The whole model may not fit. `shard` moves it a unit at a time."""
+        """The trainer's own model may not fit whole, so `shard` moves it. Others, such as a teacher, move as usual."""
+        own = getattr(self, "model", None)
+        if own is not None and model is not own:
+            super()._move_model_to_device(model, device)
 
     def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Any = None) -> nn.Module:
         self._shard(self.model)  # `model_init` makes a new one for each run.

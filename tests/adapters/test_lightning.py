@@ -138,9 +138,10 @@ def test_clipping_is_at_work(stock, tmp_path):
 
 def test_model_checkpoint_keeps_and_prunes_folders(sharded, folder):
     assert sorted(path.name for path in (folder / "plain").iterdir()) == ["epoch=1.ckpt", "epoch=2.ckpt", "last.ckpt"]
-    state = {"model": None}
+    state = {"model": None, "optimizers": None}
     shardwise.load(folder / "plain/last.ckpt", state)
     assert_close(state["model"], dict(sharded[0]["plain"]["weights"]), rtol=0, atol=0)
+    assert state["optimizers"][0]["state"]["scale"]["step"] == 6
 
 
 def test_one_file_opens_without_shardwise(sharded, folder):
