@@ -25,8 +25,8 @@ test-versions: test-torch-oldest test-torch-newest
 # Each has an environment of several GB. The upgrade runs every time, so that "newest" stays true.
 test-torch-%:
 	$(PYTHON) -m venv .venv-torch-$*
-	.venv-torch-$*/bin/pip install --quiet --no-compile --upgrade "$(TORCH_$*)"
-	.venv-torch-$*/bin/pip install --quiet --no-compile --editable . \
+	.venv-torch-$*/bin/pip install --quiet --upgrade "$(TORCH_$*)"
+	.venv-torch-$*/bin/pip install --quiet --editable . \
 		transformers peft cloudpickle expecttest hypothesis pytest pytest-timeout pytest-xdist
 	.venv-torch-$*/bin/pip list | grep '^torch '
 	.venv-torch-$*/bin/pytest -q -n 2 $(CORE_TESTS) $(ARGS)
