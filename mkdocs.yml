@@ -16,7 +16,10 @@ nav:
       - PyTorch/XLA: xla.md
       - Coming from other systems: migrating.md
   - The command line:
+      - shardwise train: train.md
       - Data: data.md
+      - "Tutorial: summarisation": summarisation.md
+      - Several hosts: hosts.md
   - Reference:
       - API: api.md
       - Errors: errors.md

@@ -243,6 +243,7 @@ def test_sharding_flags_reach_the_engine_and_leave_the_losses_alone(command, tmp
         "stage": "--stage 1 --transport network --timeout 99 --device cpu",
         "units": "--units LlamaMLP,*.self_attn --recompute all --prefetch 2 --offload cpu,activations",
         "mesh": "--mesh 2x1 --recompute 0.5 --units 1000",
+        "memory": "--memory 1GB",
         "bf16": "--precision bf16 --reduce-precision bf16 --buffer-precision fp32",
         "fp16": "--precision fp16",
     }
@@ -250,6 +251,7 @@ def test_sharding_flags_reach_the_engine_and_leave_the_losses_alone(command, tmp
     plan = dict(zip(flags, printed, strict=True))
     assert "stage 1 on 2 ranks (cpu, fp32, network)" in plan["stage"]
     assert "in 5 units" in plan["units"]
+    assert "memory=" in plan["memory"]
     assert "as 2 copies" in plan["mesh"]
     for name in flags:
         assert losses(tmp_path / name) == pytest.approx(losses(tmp_path / "plain"), abs=2e-2 if "16" in name else 1e-5)

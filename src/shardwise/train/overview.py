@@ -49,7 +49,8 @@ def _sharding(options: Options, model: torch.nn.Module) -> str:
         how.append(report.transport.replace("_", " "))
     return (
         f"stage {report.stage} on {_counted(report.world_size, 'rank')} ({', '.join(how)}), "
-        f"in {_counted(len(report.units), 'unit')}{f', as {copies} copies' if copies > 1 else ''}"
+        f"in {_counted(len(report.units), 'unit')}{f', as {copies} copies' if copies > 1 else ''}; "
+        f"{report.weight_bytes / 2**20:,.1f} MiB of weights a rank"
     )
 
 

@@ -18,14 +18,14 @@ _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16,
 def shard_arguments(model: torch.nn.Module, options: Options) -> dict[str, Any]:
     return {
         "stage": options.stage,
-        "units": options.units
-        and (int(options.units) if options.units.isdecimal() else _selector(model, options.units)),
+        "units": options.units and _units(model, options.units),
         "ignore": options.ignore and _selector(model, options.ignore),
         "mesh": _mesh(options),
         "precision": _precision(options),
         "recompute": options.recompute and _recompute(model, options.recompute),
         "offload": options.offload and _words(options.offload),
         "prefetch": options.prefetch,
+        "memory": options.memory,
         "device": options.device,
         "transport": options.transport,
         "timeout": options.timeout,
@@ -40,6 +40,10 @@ def _selector(model: torch.nn.Module, text: str) -> list[type | str]:
     """A word is the name of one of the model's classes, or else a glob."""
     classes = {type(module).__name__: type(module) for module in model.modules()}
     return [classes.get(word, word) for word in _words(text)]
+
+
+def _units(model: torch.nn.Module, text: str) -> int | list[type | str]:
+    return int(text) if text.isdecimal() else _selector(model, text)
 
 
 def _recompute(model: torch.nn.Module, text: str) -> bool | float | list[type | str]:
