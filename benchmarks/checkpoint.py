@@ -7,6 +7,7 @@ an optimizer that have been trained. A figure is the slowest rank's median over 
 """
 
 import argparse
+import gc
 import shutil
 import statistics
 import tempfile
@@ -53,6 +54,7 @@ def dcp_load(path, state):
 
 
 def seconds(action, path):
+    gc.collect()  # Or one library would pay for the other's garbage.
     dist.barrier()
     start = time.perf_counter()
     future = action(path)
@@ -93,11 +95,11 @@ def main():
         Path(folders[0]).rmdir()
         size = 3 * sum(p.numel() * p.element_size() for p in ours["model"].parameters())
         print(f"{size / 2**20:.0f} MiB on {dist.get_world_size()} ranks, torch {torch.__version__}\n")
-        print("| | Shardwise | DCP | ratio | first time: Shardwise | first time: DCP |\n|---|---|---|---|---|---|")
+        print("| | Shardwise | DCP | ratio | Shardwise, each round | DCP, each round |\n" + "|---" * 6 + "|")
         for task in dict.fromkeys(task for task, _ in actions):
             one, other = (statistics.median(times[task, library][1:]) for library in ("Shardwise", "DCP"))
-            cold = " | ".join(f"{times[task, library][0]:.2f} s" for library in ("Shardwise", "DCP"))
-            print(f"| {task} | {one:.2f} s | {other:.2f} s | {one / other:.2f} | {cold} |")
+            each = " | ".join(" ".join(f"{t:.2f}" for t in times[task, library]) for library in ("Shardwise", "DCP"))
+            print(f"| {task} | {one:.2f} s | {other:.2f} s | {one / other:.2f} | {each} |")
     dist.destroy_process_group()
 
 

@@ -174,6 +174,9 @@ def test_parameters_that_differ_by_rank_are_all_kept(tmp_path):
         shardwise.save(tmp_path, saved)
         shardwise.load(tmp_path, live)
         assert_same(gathered(live), gathered(saved))
+        shardwise.save(tmp_path / "alone", {"optimizer": saved["optimizer"]})
+        shardwise.load(tmp_path / "alone", {"optimizer": (alone := start(9)["optimizer"])})
+        assert_same(shardwise.full_state_dict(alone), gathered(saved)["optimizer"])
         return live["model"].blocks[2].up.bias.tolist()
 
     first, second = run_ranks(job, 2)

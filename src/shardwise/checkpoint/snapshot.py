@@ -70,7 +70,8 @@ class Snapshot:
             state = optimizer.state
             entry["parameters"] = {name: [dtype_name(p.dtype), [*p.shape]] for name, p in optimizer.parameters.items()}
             for name, parameter in optimizer.parameters.items():
-                if id(parameter) in self._may_differ:
+                # Without its model, nothing says that a plain parameter is the same one on every rank.
+                if id(parameter) in self._may_differ or (name.startswith("#") and not is_distributed(parameter)):
                     self._may_differ.update(map(id, _tensors_in(state["state"].get(name))))
         else:
             state = value.get_state() if kind == "generator" else value.state_dict()
