@@ -220,8 +220,8 @@ def refresh_cached_weights(module: nn.Module) -> None:
         module._update_flat_weights()
 
 
-def inside_a_module_call(frames: Iterable[FrameType]) -> bool:
-    return any(frame.f_code is nn.Module._call_impl.__code__ for frame in frames)
+def count_module_calls(frames: Iterable[FrameType]) -> int:
+    return sum(frame.f_code is nn.Module._call_impl.__code__ for frame in frames)
 
 
 def optimizer_step_frame(frames: Iterable[FrameType]) -> FrameType:
@@ -232,6 +232,23 @@ def optimizer_step_frame(frames: Iterable[FrameType]) -> FrameType:
 # Other people's wrappers and tensors, for checkpoints
 
 WRAPPER_CHILDREN = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
+
+
+def set_dtensor_local(dtensor: Any, local: torch.Tensor) -> None:
+    dtensor._local_tensor = local
+
+
+def dtensor_spec(dtensor: Any) -> tuple[Any, Any]:
+    """What `make_dtensor` needs to put a local part together again."""
+    return sys.modules["torch.distributed.tensor"].DTensor, dtensor._spec
+
+
+def make_dtensor(spec: tuple[Any, Any], local: torch.Tensor) -> torch.Tensor:
+    return cast(torch.Tensor, spec[0](local, spec[1], requires_grad=False))
+
+
+def is_dtensor(value: object) -> bool:
+    return hasattr(value, "_local_tensor")
 
 
 def local_tensor(dtensor: Any) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """`shard`: checks its arguments, and joins the parts below."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from datetime import timedelta
 from functools import partial
 from typing import Literal, TypeVar
@@ -91,8 +92,11 @@ def shard(
     start_process_group(place)
     ranks = data_ranks(mesh, seconds)
 
-    with Team.join(ranks.ranks, seconds) as team, open_weights(weights, model, warn=team.rank == 0) as sources:
+    with Team.join(ranks.ranks, seconds) as team, ExitStack() as contexts:
         ignored = set() if ignore is None else select_parameters(model, ignore, "ignore")
+        sources = contexts.enter_context(open_weights(weights, model, warn=team.rank == 0))
+        if any(_torch.is_dtensor(parameter) for parameter in model.parameters()):
+            contexts.enter_context(_tensor_parallel_parts(model, ignored, reads_weights=weights is not None))
         check_model(model, ignored)
         start.check_values_exist(model, sources)
         parts = partition(model, units, ignored)
@@ -115,6 +119,16 @@ def shard(
     install_hooks()
     devices.return_freed_memory()
     return model
+
+
+def _tensor_parallel_parts(
+    model: nn.Module, ignored: set[nn.Parameter], reads_weights: bool
+) -> AbstractContextManager[None]:
+    from shardwise.tensor.tensor_parallel import local_parts  # Slow to import, and rarely needed.
+
+    if reads_weights:
+        raise UsageError("weights= cannot fill DTensors. Call shardwise.load after shard(), or load the weights first")
+    return local_parts(model, ignored)
 
 
 def _shard_tensors(

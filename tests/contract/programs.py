@@ -195,7 +195,9 @@ def parent_reads_a_childs_weight(run):
 @program("loss")
 def weights_in_the_loss(run):
     matrices = [p for p in run.model.parameters() if p.ndim == 2][run.rank :]
-    return mean_square(run.model) + 0.1 * sum(p.abs().mean() + (p.full() if run.sharded else p).norm() for p in matrices)
+    return mean_square(run.model) + 0.1 * sum(
+        p.abs().mean() + (p.full() if run.sharded else p).norm() for p in matrices
+    )
 
 
 @program("build")

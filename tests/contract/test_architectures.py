@@ -14,8 +14,8 @@ IMAGE_TOKEN = VOCABULARY - 1
 
 
 def text(rank):
-    tokens = torch.randint(3, IMAGE_TOKEN, (2, 6))
-    return {"input_ids": tokens, "labels": tokens}
+    tokens, mask = torch.randint(3, IMAGE_TOKEN, (2, 6)), torch.tensor([[1] * 6, [1] * 5 + [0]])
+    return {"input_ids": tokens, "attention_mask": mask, "labels": tokens}
 
 
 def few_tokens(rank):
@@ -116,13 +116,15 @@ def architecture_program(build, data, units):
         return run.model(**data(run.rank)).loss
 
     finally_ = (lambda run: None) if data is images else generate
-    return Program(build, loss=loss, finally_=finally_, options={"units": units}, tolerance=2e-4, slow_paths={"mailbox"})
+    return Program(
+        build, loss=loss, finally_=finally_, options={"units": units}, tolerance=2e-4, slow_paths={"mailbox"}
+    )
 
 
 @pytest.mark.parametrize(("build", "data", "units"), ARCHITECTURES, ids=[row[0].__name__ for row in ARCHITECTURES])
 def test_architecture_matches_one_process(build, data, units):
     def job(rank):
         check(architecture_program(build, data, units), rank, transport="network")
-        check(architecture_program(build, data, None), rank, transport="shared_memory")
+        check(architecture_program(build, data, None), rank, transport="shared_memory", recompute=True)
 
     run_ranks(job, 2)

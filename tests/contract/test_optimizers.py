@@ -173,7 +173,10 @@ def test_models_on_different_groups_in_one_optimizer():
         (sum(models[1](data[r]).square().mean() for r in peers) / len(peers)).backward()
         torch.optim.SGD(nn.ModuleList(models).parameters(), lr=0.1, foreach=True).step()
 
-        sharded = [shardwise.shard(tower(1), units=Layer), shardwise.shard(tower(2), units=Layer, mesh=groups[rank % 2])]
+        sharded = [
+            shardwise.shard(tower(1), units=Layer),
+            shardwise.shard(tower(2), units=Layer, mesh=groups[rank % 2]),
+        ]
         sum(model(data[rank]).square().mean() for model in sharded).backward()
         torch.optim.SGD(nn.ModuleList(sharded).parameters(), lr=0.1, foreach=True).step()
         for got, expected in zip(sharded, models, strict=True):

@@ -38,6 +38,7 @@ class Pool:
             if nbytes <= buffer.numel() <= 2 * nbytes and _torch.storage_holders(buffer) == holders_when_free:
                 return buffer
         buffer = self._allocate(nbytes)
+        buffer.untyped_storage()  # The first such call adds a holder for good, so it must come before the count.
         self._buffers.append((buffer, _torch.storage_holders(buffer)))
         self._buffers.sort(key=lambda entry: entry[0].numel())
         self.nbytes += nbytes

@@ -93,7 +93,7 @@ class Bucket:
 
     def deliver(self, used: int) -> None:
         """All reductions are done. `used` is the mask of the slots that got a gradient on any rank."""
-        if used:
+        if used and self.slots:
             grid = self.sharding.grid
             inbox = self._open_inbox().zero_() if self._inbox is None else self._inbox
             if self._late is not None:
@@ -108,6 +108,11 @@ class Bucket:
                 if used >> index & 1:
                     slot.deliver(inbox[slot.within_slice])
         self.used, self._inbox, self._late = 0, None, None
+
+    def free(self) -> None:
+        """The runner may refer to this bucket until the next delivery, but its memory can go."""
+        self.slots, self.staged, self._inbox, self._late = {}, None, None, None
+        del self.flat, self.inboxes
 
     def _open_inbox(self) -> torch.Tensor:
         return self.inboxes.lease(self.layout.chunk, self.dtype) if self._inbox is None else self._inbox

@@ -40,7 +40,10 @@ def unwind_to(depth: int) -> None:
         raise errors[0]
 
 
-def unwind_abandoned() -> None:
-    """Torch runs no forward hook after a KeyboardInterrupt, so a call can stay on the stack after it has ended."""
-    if current.stack and not _torch.inside_a_module_call(frames(sys._getframe())):
+def unwind_abandoned(starting: int = 0) -> None:
+    """Torch runs no forward hook after a KeyboardInterrupt, so a call can stay on the stack after it has ended.
+
+    `starting` is the number of module calls that have begun but are not on the stack yet.
+    """
+    if current.stack and _torch.count_module_calls(frames(sys._getframe())) <= starting:
         unwind_to(0)

@@ -10,17 +10,17 @@ from torch import nn
 from shardwise import _torch
 from shardwise.engine.bucket import Slot
 from shardwise.engine.sharding import Sharding
-from shardwise.errors import UsageError
+from shardwise.errors import UnsupportedError, UsageError
 from shardwise.tensor import ledger
 from shardwise.tensor.operands import fingerprint
 from shardwise.tensor.optimizer import ignored
-from shardwise.tensor.parameter import ShardedParameter, plain_twin
+from shardwise.tensor.parameter import ShardedParameter, plain_twin, sharded_parts
 
 
 def shardings_in(model: nn.Module) -> list[Sharding]:
     if not isinstance(model, nn.Module):
         raise UsageError(f"expected a torch.nn.Module, not {type(model).__name__}")
-    homes = (p._shard.home for p in model.parameters() if isinstance(p, ShardedParameter))
+    homes = (part._shard.home for part in sharded_parts(model.parameters()))
     return [home for home in dict.fromkeys(homes) if isinstance(home, Sharding)]
 
 
@@ -48,7 +48,8 @@ def gathered(module: nn.Module) -> Iterator[None]:
     Any rank may do so alone, to read. Edits are written back at the end, which is a write: every rank must make the
     same ones. Gradients of backward passes inside the block go to the sharded parameters.
     """
-    shardings_in(module)
+    if shardings_in(module) and any(hasattr(parameter, "sharded_part") for parameter in module.parameters()):
+        raise UnsupportedError("gathered() cannot undo tensor parallelism. Use shardwise.full_state_dict(model)")
     places = [
         (owner, name, parameter)
         for owner in module.modules()

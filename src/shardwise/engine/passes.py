@@ -10,7 +10,7 @@ from shardwise.comm import tape
 from shardwise.engine.bucket import Bucket, Slot
 from shardwise.engine.sharding import Sharding
 from shardwise.engine.unit import Unit
-from shardwise.tensor.parameter import ShardedParameter
+from shardwise.tensor.parameter import sharded_parts
 
 
 class Pass:
@@ -29,6 +29,10 @@ class Pass:
     @property
     def tape(self) -> list[int]:
         return self.sharding.tapes[self.key]
+
+    def incomplete(self) -> list[Bucket]:
+        """The buckets with gradients of this pass that still wait for others."""
+        return [b for b in self._awaited if b.staged is not None and not b.sharding.holds_gradients]
 
     def gathered(self, name: int) -> None:
         self._trace.append(name)
@@ -56,7 +60,7 @@ class Pass:
 
 def guess_forward(module: nn.Module, first: Unit, held_throughout: bool) -> list[int]:
     """Before the first pass: modules usually run in the order in which they were registered."""
-    slots = [p._slot for _, p in module.named_parameters(remove_duplicate=False) if isinstance(p, ShardedParameter)]
+    slots = [part._slot for part in sharded_parts(p for _, p in module.named_parameters(remove_duplicate=False))]
     units = [slot.bucket.unit for slot in slots if isinstance(slot, Slot)]
     later = [u for u in units if u.sharding.team is first.sharding.team and not (held_throughout and u is first)]
     return [unit.working.name for unit, _ in groupby([first, *later])]

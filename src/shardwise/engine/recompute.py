@@ -3,15 +3,16 @@
 import copy
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from shardwise import _torch
 from shardwise.engine import calls, scopes
+from shardwise.planning.recompute import call_recomputed
 
 
 def recompute_in_backward(module: nn.Module, entries: list[scopes.Entry] | None = None) -> None:
@@ -36,16 +37,7 @@ class _Recomputed:
         assert module is not None
         if not torch.is_grad_enabled():
             return forward(*args, **kwargs)
-        count, names, again = len(args), list(kwargs), False
-
-        def run(*inputs: Any) -> Any:
-            nonlocal again
-            with _as_before(module, self._entries) if again else nullcontext():
-                again = True
-                return forward(*inputs[:count], **dict(zip(names, inputs[count:], strict=True)))
-
-        # Keyword arguments go by position, so that they are saved like the others and cannot clash with checkpoint's.
-        return checkpoint(run, *args, *kwargs.values(), use_reentrant=False)
+        return call_recomputed(forward, args, kwargs, partial(_as_before, module, self._entries))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Recomputed":
         return _Recomputed(*copy.deepcopy((self._module(), self._patched, self._entries), memo))

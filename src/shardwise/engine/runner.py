@@ -94,8 +94,9 @@ class Runner:
         self.let_go()
         if exiting:
             return {}
-        self._send(self._staged(held_too=True), "sending gradients")
-        return {str(b.name): f"{b.used:x}" for b in self._touched if b.used and b.sharding.in_use}
+        used = [bucket for bucket in self._touched if bucket.used and bucket.sharding.in_use]
+        self._send([bucket for bucket in used if bucket.staged is not None], "sending gradients")
+        return {str(bucket.name): f"{bucket.used:x}" for bucket in used}
 
     def deliver(self, used: dict[str, str]) -> None:
         for grid, ticket in self._latest.items():
@@ -143,7 +144,7 @@ class Runner:
         if (run := self._pass) is not None:
             self._abandon_pass()
             run.learn(self._named)
-            self._send(self._staged(held_too=False), run.doing)
+            self._send(run.incomplete(), run.doing)
 
     def _abandon_pass(self) -> None:
         self._pass = None
@@ -164,8 +165,10 @@ class Runner:
             self._stop_playback()
         run.offered = True
         # Buckets with unused parameters never complete, and must not pile up.
-        waiting = [b for b in self._staged(held_too=False) if b is thing or b.unit is not thing.unit]
-        return self._send(waiting, run.doing, thing if isinstance(thing, Gathering) else None)
+        waiting = [bucket for bucket in run.incomplete() if bucket.unit is not thing.unit]
+        if isinstance(thing, Gathering):
+            return self._send(waiting, run.doing, thing)
+        return self._send([*waiting, thing], run.doing)
 
     def _send(self, buckets: list[Bucket], doing: str, gathering: Gathering | None = None) -> Whole | None:
         """Offer a short tape of these steps, and run it to its end."""
@@ -245,15 +248,6 @@ class Runner:
         """False if a rank that is behind on the tape waits in a collective of the user's, which this one must reach."""
         with _span("wait", doing):
             return grid.wait(ticket, doing, lambda waited: self._team.watch.others_are_away())
-
-    def _staged(self, held_too: bool) -> list[Bucket]:
-        return [
-            bucket
-            for bucket in self._touched
-            if bucket.staged is not None
-            and bucket.sharding.in_use
-            and (held_too or not bucket.sharding.holds_gradients)
-        ]
 
 
 class _EndOfBackward:

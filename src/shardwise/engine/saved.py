@@ -22,6 +22,7 @@ class _Weight(NamedTuple):
     offset: int
     parameter: ShardedParameter
     version: int
+    dtensor: Any = None  # under tensor parallelism, what was around the weight
 
 
 class Saver:
@@ -31,9 +32,11 @@ class Saver:
         self._outer = outer
 
     def pack(self, tensor: torch.Tensor) -> Any:
-        if tensor.layout == torch.strided and (found := pinned_buffers.get(_torch.storage_id(tensor))) is not None:
-            if (handle := _handle(tensor, *found)) is not None:
-                return handle
+        parallel = type(tensor) is not torch.Tensor and _torch.is_dtensor(tensor)
+        local = _torch.local_tensor(tensor) if parallel else tensor
+        found = pinned_buffers.get(_torch.storage_id(local)) if local.layout is torch.strided else None
+        if found is not None and (handle := _handle(local, *found)) is not None:
+            return handle._replace(dtensor=_torch.dtensor_spec(tensor)) if parallel else handle
         if self._outer is not None:
             return self._outer[0](tensor)
         return tensor.detach(), _torch.version(tensor)  # An output that kept its grad_fn would be a cycle.
@@ -76,7 +79,8 @@ def _handle(tensor: torch.Tensor, gathering: Gathering, bucket: Bucket) -> _Weig
 @_torch.never_compiled
 def _gather(weight: _Weight) -> torch.Tensor:
     flat = weight.bucket.sharding.runner.need(weight.gathering).flats[weight.bucket]
-    return flat.as_strided(weight.shape, weight.stride, weight.offset)
+    view = flat.as_strided(weight.shape, weight.stride, weight.offset)
+    return view if weight.dtensor is None else _torch.make_dtensor(weight.dtensor, view)
 
 
 def _check_version(tensor: torch.Tensor, version: int) -> None:

@@ -21,7 +21,7 @@ from shardwise.engine.unit import Gathering, Whole, written_in_forward
 from shardwise.engine.weights import stand_in
 from shardwise.errors import UnsupportedError
 from shardwise.planning.units import Partition
-from shardwise.tensor.parameter import ShardedParameter
+from shardwise.tensor.parameter import ShardedParameter, sharded_part
 
 Entry = tuple[dict[str, Any], str]  # a module's table of parameters, and a name in it
 
@@ -51,9 +51,9 @@ class Scope:
     def enter_layer(self, module: nn.Module, args: Any) -> None:
         if torch.compiler.is_compiling():  # A graph break at every layer would undo the compiler's work.
             return
-        if not (stack := calls.current.stack):
-            self.enter(module, args)
-        elif self.entries and isinstance(self.entries[0][0].get(self.entries[0][1]), ShardedParameter):
+        if not (stack := calls.current.stack) or (
+            self.entries and sharded_part(self.entries[0][0].get(self.entries[0][1])) is not None
+        ):
             self.enter(module, args)
         elif stack[-1].module is module:
             stack[-1].reentries += 1
@@ -65,6 +65,8 @@ class Scope:
     @_torch.never_compiled
     def enter(self, module: nn.Module, args: Any) -> None:
         stack = calls.current.stack
+        if stack and stack[0].module is module:
+            calls.unwind_abandoned(starting=1)
         if not stack and torch.is_grad_enabled():
             strays.check(module)
         stack.append(call := ModuleCall(module, self.key))
@@ -84,7 +86,7 @@ class Scope:
 
 def install(call: ModuleCall, entries: list[Entry], in_unit: bool) -> None:
     """Put plain weights in place of the sharded ones among `entries`, until the call ends."""
-    sharded = [(table, name, p) for table, name in entries if isinstance(p := table.get(name), ShardedParameter)]
+    sharded = [(table, name, p) for table, name in entries if (p := sharded_part(table.get(name))) is not None]
     if not sharded:
         return
     if _torch.in_function_transform():
@@ -101,8 +103,12 @@ def install(call: ModuleCall, entries: list[Entry], in_unit: bool) -> None:
         bucket = slot.bucket
         if (gathering := bucket.unit.working) not in wholes:
             wholes[gathering] = _hold(call, gathering, recording)
-        table[name] = weight = stand_in(parameter, slot.view_in(wholes[gathering].flats[bucket]), recording)
-        placed.append((table, name, parameter, weight))
+        whole = slot.view_in(wholes[gathering].flats[bucket])
+        if (held := table[name]) is parameter:
+            table[name] = stand_in(parameter, whole, recording)
+        else:
+            table[name] = held.around(partial(stand_in, parameter, whole, recording))
+        placed.append((table, name, held, table[name]))
     if recording and saved.push_hooks(in_unit, bucket.sharding.settings.parking):
         call.cleanups.append(_torch.pop_saved_tensor_hooks)
 
@@ -140,10 +146,10 @@ def _restore(placed: list[tuple[dict[str, Any], str, ShardedParameter, torch.Ten
     replaced = None
     for table, name, parameter, weight in placed:
         if table.get(name) is not weight:
-            replaced = parameter
+            replaced = name
         table[name] = parameter
     if replaced is not None:
-        raise written_in_forward(replaced._shard.label)
+        raise written_in_forward(f"a module's {replaced}")
 
 
 def _refresh_cached_weights(module: nn.Module, args: Any, output: Any) -> None:
@@ -172,26 +178,29 @@ def _raise_faults(module: nn.Module, unmatched: Any) -> None:
             parameter._shard.home.team.watch.check()
 
 
-def attach_scopes(model: nn.Module, partition: Partition, compute: torch.dtype | None) -> dict[nn.Module, Scope]:
+def _unwind_before_saving(module: nn.Module, prefix: str, keep_vars: bool) -> None:
+    calls.unwind_abandoned()
+
+
+def attach_scopes(model: nn.Module, partition: Partition, compute: torch.dtype | None) -> None:
     """Hook every unit, every layer with weights, and every module through which a call could reach a unit."""
-    scopes = {}
     units = set(partition.modules)
     for module in model.modules():
         table = _torch.own_parameters(module)
-        own: list[Entry] = [(table, name) for name, value in table.items() if isinstance(value, ShardedParameter)]
+        own: list[Entry] = [(table, name) for name, value in table.items() if sharded_part(value) is not None]
         cast_to = None if _torch.is_batch_norm(module) else compute
         if module in partition.gathers:
             entries = [(_torch.own_parameters(owner), name) for owner, name in partition.gathers[module]]
-            scopes[module] = Scope(entries, is_unit=True, cast_to=cast_to)
+            scope = Scope(entries, is_unit=True, cast_to=cast_to)
         elif own or not units.isdisjoint(module.modules()):
-            scopes[module] = Scope(own, is_unit=False, cast_to=cast_to if own else None)
+            scope = Scope(own, is_unit=False, cast_to=cast_to if own else None)
         else:
             continue
-        scopes[module].attach(module)
+        scope.attach(module)
         if own:
             _torch.before_load_state_dict(module, partial(_keep_parameters, table))
             module.register_load_state_dict_post_hook(_raise_faults)
         if isinstance(module, nn.RNNBase):
             _torch.refresh_cached_weights(module)
             module.register_forward_hook(_refresh_cached_weights, always_call=True)
-    return scopes
+    model.register_state_dict_pre_hook(_unwind_before_saving)

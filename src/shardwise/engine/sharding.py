@@ -72,3 +72,4 @@ class Sharding(Home):
         for unit in self.units:
             unit.free()
         self.units, self.order_of_use, self.optimizer_state = [], [], {}
+        del self.transport, self.runner

@@ -13,7 +13,7 @@ from torch.nn.modules.module import (
 from shardwise import _torch
 from shardwise.errors import UnsupportedError
 from shardwise.tensor.optimizer import ignored
-from shardwise.tensor.parameter import ShardedParameter
+from shardwise.tensor.parameter import sharded_part
 
 _IGNORED = "_shardwise_ignored"  # on the module, so that deep copies have it too
 
@@ -33,7 +33,7 @@ def check(model: nn.Module) -> None:
     if (strays := _found.get(model)) is None:
         strays = _found[model] = _search(model)
     for name, parameter in strays:
-        if parameter.requires_grad and not isinstance(parameter, ShardedParameter):
+        if parameter.requires_grad and sharded_part(parameter) is None:
             raise UnsupportedError(
                 f"{name} was added to the model after shard(), so its gradient would not be averaged. "
                 "Add it before shard(), or shard the new module too"
@@ -44,7 +44,7 @@ def _search(model: nn.Module) -> list[tuple[str, nn.Parameter]]:
     strays, any_sharded = [], False
     for prefix, module in model.named_modules():
         for name, parameter in _torch.own_parameters(module).items():
-            if isinstance(parameter, ShardedParameter):
+            if sharded_part(parameter) is not None:
                 any_sharded = True
             elif name in vars(module).get(_IGNORED, ()):
                 ignored[parameter] = None

@@ -68,7 +68,7 @@ class Unit:
 
     def free(self) -> None:
         for bucket in self.buckets:
-            bucket.slots = {}
+            bucket.free()
         self.buckets = []
         self.working.whole = self.stored.whole = None
         del self.working, self.stored

@@ -120,9 +120,9 @@ class Meter(_torch.DispatchMode):
         results = call.operator.func(*call.args, **call.kwargs)
         old = {_torch.storage_id(tensor) for tensor in operands if tensor.layout == torch.strided}
         for result in results if isinstance(results, tuple | list) else [results]:
-            if isinstance(result, torch.Tensor) and result.layout == torch.strided:
-                if _torch.storage_id(result) not in old:
-                    self._count(result.untyped_storage(), result.untyped_storage().nbytes())
+            dense = isinstance(result, torch.Tensor) and result.layout == torch.strided
+            if dense and _torch.storage_id(result) not in old:
+                self._count(result.untyped_storage(), result.untyped_storage().nbytes())
         return results
 
     def _is_large(self, factory: Call) -> bool:

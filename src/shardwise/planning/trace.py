@@ -9,12 +9,12 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
-from torch.utils.checkpoint import checkpoint
 
 from shardwise import _torch
 from shardwise.errors import UsageError
 from shardwise.planning.phantom import Block, Geometry, Meter, Phantom, phantom
 from shardwise.planning.precision import Precision, compute_dtype, exempt_parameters
+from shardwise.planning.recompute import call_recomputed
 from shardwise.planning.units import Partition
 
 Loss = Callable[[Any], torch.Tensor]
@@ -114,20 +114,18 @@ class Shadow:
     def _watch(self, module: nn.Module, units: list[int]) -> None:
         forward = module.forward
 
-        def holding(names: list[str], *inputs: Any) -> Any:
+        def holding(*args: Any, **kwargs: Any) -> Any:
             self._events += [Event("hold", unit) for unit in units]
-            count = len(inputs) - len(names)
             try:
-                return forward(*inputs[:count], **dict(zip(names, inputs[count:], strict=True)))
+                return forward(*args, **kwargs)
             finally:
                 self._events += [Event("release", unit) for unit in units]
 
         @wraps(forward)
         def watched(*args: Any, **kwargs: Any) -> Any:
-            run = partial(holding, list(kwargs))
             if module in self._recomputed and torch.is_grad_enabled():
-                return checkpoint(run, *args, *kwargs.values(), use_reentrant=False)
-            return run(*args, *kwargs.values())
+                return call_recomputed(holding, args, kwargs)
+            return holding(*args, **kwargs)
 
         module.forward = watched
 
@@ -136,7 +134,7 @@ class Shadow:
             self._events.append(event)
 
     def _take_gradient(self, event: Event, cast_bytes: int, parameter: torch.Tensor) -> None:
-        """The engine copies each gradient to a pooled buffer at once, after autograd has cast it to the stored dtype."""
+        """Autograd casts each gradient to the stored dtype, and the engine then moves it to a pooled buffer."""
         self._events.append(event)
         self._meter.note_peak(cast_bytes)
         parameter.grad = None

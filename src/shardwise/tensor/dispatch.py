@@ -44,7 +44,7 @@ def runner_for(func: _torch.Operator) -> Callable[[tuple[Any, ...], dict[str, An
 def _unagreed_rule(operator: Operator) -> Rule | None:
     """The rule, for an operator that touches no values."""
     func, name = operator.func, operator.name
-    if "c10d" in func.namespace:
+    if func.namespace == "c10d" or ("c10d" in func.namespace and operator.written):
         return partial(_refuse, "Shardwise already keeps weights and gradients in step. To send a copy, use .full()")
     if name in ("detach", "alias"):
         return views.alias
@@ -94,9 +94,9 @@ def _agree_and_run(rule: Rule, call: Call) -> Any:
     operands = written or call.sharded()
     shard = operands[0]._shard
     meetings = shard.home.meetings
-    if len(operands) > 1 and _takes_list(call.operator.func) and rule is not gather_and_run:
-        if any(tensor._shard.home.grid is not shard.home.grid for tensor in operands):
-            return _row_by_row(rule, call)
+    in_rows = isinstance(call.args[0], list) and rule is not gather_and_run
+    if in_rows and any(tensor._shard.home.grid is not shard.home.grid for tensor in operands):
+        return _row_by_row(rule, call)
     if (section := meetings.section) is not None:
         section.operations += 1
         return _write(rule, call, written) if written else rule(call)
@@ -132,8 +132,7 @@ def _write(rule: Rule, call: Call, written: list[ShardedTensor]) -> Any:
     result = rule(call)
     if section.gathered is not None and any(t._shard is section.gathered[0] and t._view is None for t in written):
         section.gathered = None
-    if isinstance(call.args[0], list):  # Torch counts these writes inside the kernel, which saw only the ranges.
-        torch.autograd.graph.increment_version(written)
+    torch.autograd.graph.increment_version(written)  # Torch counts some writes in the kernel, which saw only ranges.
     return result
 
 

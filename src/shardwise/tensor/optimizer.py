@@ -19,7 +19,7 @@ from shardwise.comm.grid import Grid
 from shardwise.comm.meeting import Meetings, Section
 from shardwise.tensor.assign import own_copy
 from shardwise.tensor.operands import fingerprint, lines_up
-from shardwise.tensor.parameter import ShardedParameter
+from shardwise.tensor.parameter import ShardedParameter, sharded_part
 from shardwise.tensor.shard import Home, Shard
 from shardwise.tensor.sharded import ShardedTensor
 
@@ -33,13 +33,14 @@ _COUNTERS = {"step", "mu_product", "eta", "mu"}
 class _Step:
     """One call of `step()`. It opens a section in each team whose parameters the optimizer has."""
 
-    def __init__(self, optimizer: Optimizer, parameters: list[ShardedParameter], frame: FrameType) -> None:
+    def __init__(self, optimizer: Optimizer, parts: dict[torch.Tensor, ShardedParameter], frame: FrameType) -> None:
+        parameters = parts.values()
         self.frame = frame
-        self._optimizer, self._parameters = optimizer, parameters
+        self._optimizer, self._parts = optimizer, parts
         self._homes: list[Home] = list(dict.fromkeys(parameter._shard.home for parameter in parameters))
         grids: dict[Meetings, Grid] = {home.meetings: home.grid for home in self._homes}
         in_files = [home for home in self._homes if getattr(home, "keep_state", None)]
-        self._in_files = [p for p in parameters if p._shard.home in in_files] if in_files else []
+        self._in_files = [p for p, part in parts.items() if part._shard.home in in_files] if in_files else []
         # Inside another optimizer's step, the section is already open.
         self._grids = {meetings: grid for meetings, grid in grids.items() if meetings.section is None}
 
@@ -47,19 +48,19 @@ class _Step:
         optimizer = self._optimizer
         rates = ", ".join(f"{group['lr']:g}" for group in optimizer.param_groups if type(group.get("lr")) is float)
         doing = f"running {type(optimizer).__name__}.step()"
-        stray = [p.grad for p in _parameters(optimizer) if not isinstance(p, ShardedParameter) and p not in ignored]
+        stray = [p.grad for p in _parameters(optimizer) if p not in self._parts and p not in ignored]
         note = f" with lr={rates}" if rates else ""
         if any(gradient is not None for gradient in stray):
             note += " on some parameters outside the sharded model, whose gradients are not averaged"
         for meetings in self._grids:
-            names = [p._shard.name for p in self._parameters if p._shard.home.meetings is meetings]
+            names = [p._shard.name for p in self._parts.values() if p._shard.home.meetings is meetings]
             details = fingerprint([str(names), _settings(optimizer), stray])
             meetings.begin_write(Section(doing, single_operation=False, owner=self.frame), details, note)
         for home in self._homes:
             home.optimizer_state = {key: entry for key, entry in home.optimizer_state.items() if entry[0]() is not None}
-        for parameter in self._parameters:
+        for parameter, part in self._parts.items():
             if state := optimizer.state.get(parameter):
-                _shard_state(parameter, state)
+                _shard_state(part, state)
         for parameter in self._in_files:
             if type(state := optimizer.state[parameter]) is dict:
                 optimizer.state[parameter] = _StateInFiles(state)
@@ -71,9 +72,10 @@ class _Step:
             if state != {}:
                 self._optimizer.state[parameter] = state
         shards: defaultdict[Home, list[Shard]] = defaultdict(list)
-        for parameter in self._parameters:
+        for parameter, part in self._parts.items():
             if isinstance(state := self._optimizer.state.get(parameter), dict):
-                shards[parameter._shard.home] += [v._shard for v in state.values() if isinstance(v, ShardedTensor)]
+                values = state.values() if part is parameter else map(_inside, state.values())
+                shards[part._shard.home] += [value._shard for value in values if type(value) is ShardedTensor]
         for home, kept in shards.items():
             home.optimizer_state[id(self._optimizer)] = weakref.ref(self._optimizer), kept
         for meetings in self._grids:
@@ -97,9 +99,9 @@ class _StateInFiles(dict[str, Any]):
             self[key] = value
 
     def __setitem__(self, key: str, value: Any) -> None:
-        if type(value) is ShardedTensor and value._shard.slot is None:
-            if keep := getattr(value._shard.home, "keep_state", None):
-                value._shard.local = keep(value._shard.local)
+        is_state = type(value) is ShardedTensor and value._shard.slot is None
+        if is_state and (keep := getattr(value._shard.home, "keep_state", None)):
+            value._shard.local = keep(value._shard.local)
         super().__setitem__(key, value)
 
 
@@ -122,9 +124,15 @@ def _shard_state(parameter: ShardedParameter, state: Any) -> None:
     for key, value in state.items() if isinstance(state, dict) else ():
         if type(value) is ShardedTensor and value._shard.placement is placement:
             continue
-        fits = isinstance(value, torch.Tensor) and key not in _COUNTERS and value.shape == parameter.shape
-        if fits and not lines_up(value, parameter):
-            state[key] = parameter._like(own_copy(value, parameter).to(parameter.device))
+        whole = _inside(value)
+        fits = isinstance(whole, torch.Tensor) and key not in _COUNTERS and whole.shape == parameter.shape
+        if fits and not lines_up(whole, parameter):
+            sharded = parameter._like(own_copy(whole, parameter).to(parameter.device))
+            state[key] = sharded if whole is value else _torch.make_dtensor(_torch.dtensor_spec(value), sharded)
+
+
+def _inside(value: Any) -> Any:
+    return _torch.local_tensor(value) if _torch.is_dtensor(value) else value
 
 
 def _average(loss: Any, meetings: Meetings, grid: Grid) -> Any:
@@ -140,12 +148,12 @@ def _average(loss: Any, meetings: Meetings, grid: Grid) -> Any:
 
 
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    parameters = [parameter for parameter in _parameters(optimizer) if isinstance(parameter, ShardedParameter)]
-    if not parameters:
+    parts = {parameter: part for parameter in _parameters(optimizer) if (part := sharded_part(parameter)) is not None}
+    if not parts:
         return None
-    running = list(frames(sys._getframe()))
+    running = list(frames(sys._getframe(1)))  # Not this frame, which would then hold itself.
     _steps[:] = [step for step in _steps if step.frame in running]  # The others raised.
-    step = _Step(optimizer, parameters, _torch.optimizer_step_frame(running))
+    step = _Step(optimizer, parts, _torch.optimizer_step_frame(running))
     step.begin()
     _steps.append(step)
     if len(args) > 1 and callable(args[1]):

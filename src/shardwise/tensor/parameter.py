@@ -1,6 +1,7 @@
 """Parameters that become sharded in place, so that whoever holds them need not know."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
 import torch
@@ -31,6 +32,15 @@ class ShardedParameter(ShardedTensor, nn.Parameter):
         shard, claim = self._slot.duplicate(memo)
         copy = wrap(type(self), shard, claim, self.shape, self.stride()).requires_grad_(self.requires_grad)
         return _adopt(copy, shard, claim)
+
+
+def sharded_part(parameter: object) -> ShardedParameter | None:
+    """The parameter itself if it is sharded, or the part inside it if it is tensor-parallel too."""
+    return parameter if isinstance(parameter, ShardedParameter) else getattr(parameter, "sharded_part", None)
+
+
+def sharded_parts(parameters: Iterable[object]) -> list[ShardedParameter]:
+    return [part for part in map(sharded_part, parameters) if part is not None]
 
 
 def user_attributes(parameter: ShardedParameter) -> dict[str, Any]:

@@ -1,0 +1,28 @@
+import torch
+
+from shardwise.comm.pool import Pool
+
+
+def test_a_buffer_is_reused_only_when_nothing_views_it():
+    pool = Pool.on(torch.device("cpu"))
+    first = pool.lease(100, torch.float32)
+    address, view = first.data_ptr(), first[3:5].detach()
+    assert first.untyped_storage().nbytes() == 400
+    del first
+    assert pool.lease(100, torch.float32).data_ptr() != address
+    del view
+    assert pool.lease(200, torch.float16).data_ptr() == address
+    assert pool.nbytes == 800
+
+
+def test_a_small_request_leaves_a_large_buffer_alone():
+    pool = Pool.on(torch.device("cpu"))
+    address = pool.lease(1000, torch.uint8).data_ptr()
+    assert pool.lease(100, torch.uint8).data_ptr() != address
+
+
+def test_a_buffer_first_leased_under_inference_mode_can_be_written_later():
+    pool = Pool.on(torch.device("cpu"))
+    with torch.inference_mode():
+        pool.lease(4, torch.float32)
+    assert pool.lease(4, torch.float32).fill_(2).sum() == 8

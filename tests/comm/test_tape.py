@@ -1,0 +1,39 @@
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from shardwise.comm import tape
+
+tapes = st.lists(st.integers(1, 8), max_size=12)
+seeded = settings(derandomize=True, database=None, deadline=None)
+
+
+def holds(whole, part):
+    steps = iter(whole)
+    return all(step in steps for step in part)
+
+
+@seeded
+@given(tapes, tapes)
+def test_a_union_holds_both_tapes(first, second):
+    merged = tape.union(first, second)
+    assert holds(merged, first) and holds(merged, second)
+    assert len(merged) <= len(first) + len(second)
+
+
+@seeded
+@given(tapes, tapes)
+def test_a_learned_tape_holds_the_trace_and_forgets_no_unit(old, trace):
+    learned = tape.learn(old, trace, lambda step: step // 2)
+    assert holds(learned, trace)
+    assert {step // 2 for step in learned} == {step // 2 for step in old + trace}
+
+
+def test_skipping_units_leaves_the_tape_as_it_was():
+    assert tape.learn([1, 2, 3, 4, 5], [2, 4], lambda step: step) == [1, 2, 3, 4, 5]
+
+
+def test_gathers_run_ahead_and_reductions_do_not():
+    backward = [True, False, True, False, True, False]
+    assert tape.schedule(backward, 0) == [[0], [1], [2], [3], [4], [5]]
+    assert tape.schedule(backward, 1) == [[0, 2], [1], [4], [3], [], [5]]
+    assert tape.schedule(backward, 9) == [[0, 2, 4], [1], [], [3], [], [5]]
