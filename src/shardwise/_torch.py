@@ -85,7 +85,7 @@ def make_wrapper(
     cls: type[_T], shape: Sequence[int], stride: Sequence[int] | None, offset: int, dtype: torch.dtype, device: Any
 ) -> _T:
     """A tensor with a shape and no memory."""
-    return torch.Tensor._make_wrapper_subclass(cls, shape, stride, offset, dtype=dtype, device=device)  # type: ignore[return-value]
+    return torch.Tensor._make_wrapper_subclass(cls, shape, stride, offset, dtype=dtype, device=device)
 
 
 def swap_contents(first: torch.Tensor, second: torch.Tensor) -> None:
@@ -99,7 +99,7 @@ def swap_contents(first: torch.Tensor, second: torch.Tensor) -> None:
 
 
 def is_in_a_graph(tensor: torch.Tensor) -> bool:
-    return tensor._use_count() > 1
+    return bool(cast(Any, tensor)._use_count() > 1)
 
 
 def prepend_post_accumulate_hook(parameter: torch.Tensor, hook: Callable[[Any], None]) -> None:

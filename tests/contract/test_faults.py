@@ -124,7 +124,7 @@ def test_sharding_another_model_alone():
 def test_a_step_that_fails_on_one_rank_is_not_passed_over():
     def job(rank):
         model, optimizer, step = trainer()
-        handle = optimizer.register_step_pre_hook(lambda *_: None if 1 / (rank - 1) else None)
+        handle = optimizer.register_step_pre_hook(lambda *_: print(1 / (rank - 1)))
         mean_square(model).backward()
         try:
             optimizer.step()

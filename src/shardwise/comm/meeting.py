@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any, Protocol
 
+import torch
 import xxhash
 
 from shardwise.comm import activity, tally
@@ -50,7 +51,7 @@ class Section:
     single_operation: bool
     owner: FrameType | None = None  # for a section with no `finally`: it is over once this frame is
     operations: int = 0
-    gathered: tuple[object, Any] | None = None  # the last shard that was gathered, and its value
+    gathered: tuple[object, torch.Tensor] | None = None  # the last shard that was gathered, and its value
 
 
 class Meetings:

@@ -53,7 +53,6 @@ class Wire:
         self.changed = threading.Condition()
         self.handlers: dict[str, Handler] = {"bye": self._on_bye}
         self.closed = False
-        self.messages_sent = 0
         self._group = private_gloo(store, rank, size) if size > 1 else None
         self._chores: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._heard_bye = False
@@ -80,7 +79,6 @@ class Wire:
         if attachment is not None and attachment.numel():
             parts.append((attachment, _BODY))
         with self.changed:
-            self.messages_sent += 1
             for tensor, tag in parts:
                 self._post(tensor, peer, tag)
 

@@ -51,5 +51,6 @@ def check_ranks_agree(team: Team, model: nn.Module, partition: Partition, option
         pairs = itertools.zip_longest(described[0], described[other], fillvalue="nothing more")
         ours, theirs = next((a, b) for a, b in pairs if a != b)
         raise UsageError(
-            f"ranks disagree about what to shard. Rank {team.ranks[0]} has {ours}, but rank {team.ranks[other]} has {theirs}"
+            f"ranks disagree about what to shard. Rank {team.ranks[0]} has {ours}, "
+            f"but rank {team.ranks[other]} has {theirs}"
         )

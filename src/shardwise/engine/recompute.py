@@ -30,7 +30,7 @@ class _Recomputed:
     def __wrapped__(self) -> Callable[..., Any]:
         """Also lets `inspect.signature` see the real arguments."""
         module: Any = self._module()
-        return self._patched or type(module).forward.__get__(module)  # type: ignore[no-any-return]
+        return self._patched or type(module).forward.__get__(module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module, forward = self._module(), self.__wrapped__
@@ -40,7 +40,7 @@ class _Recomputed:
         return call_recomputed(forward, args, kwargs, partial(_as_before, module, self._entries))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Recomputed":
-        return _Recomputed(*copy.deepcopy((self._module(), self._patched, self._entries), memo))
+        return _Recomputed(*copy.deepcopy(self.__reduce__()[1], memo))
 
     def __reduce__(self) -> Any:
         return _Recomputed, (self._module(), self._patched, self._entries)

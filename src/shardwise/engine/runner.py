@@ -70,8 +70,8 @@ class Runner:
         return whole
 
     def let_go(self) -> None:
-        if self._last is not None:
-            self._last, last = None, self._last
+        if (last := self._last) is not None:
+            self._last = None
             last.unpin()
 
     def take(self, slot: Slot, gradient: torch.Tensor) -> None:
@@ -217,8 +217,8 @@ class Runner:
         return Playback(offer, self._named, self._launch_gather, self._launch_reduction)
 
     def _stop_playback(self) -> None:
-        if self._playback is not None:
-            self._playback, playback = None, self._playback
+        if (playback := self._playback) is not None:
+            self._playback = None
             playback.finish()
 
     def _launch_gather(self, gathering: Gathering, wanted: bool) -> Whole:

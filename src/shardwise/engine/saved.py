@@ -53,7 +53,7 @@ class Saver:
 
 
 def push_hooks(in_unit: bool, parking: Hooks | None = None) -> bool:
-    """Begin to save handles, unless that is being done or would upset a checkpoint. Return whether hooks were pushed."""
+    """Begin to save handles, unless that is being done or would upset a checkpoint. Return whether it began."""
     outer = _torch.saved_tensor_hooks()
     if outer is not None:
         if isinstance(getattr(outer[0], "__self__", None), Saver):

@@ -16,7 +16,7 @@ class GatheredWeight(torch.Tensor):
     _parameter: ShardedParameter
 
     __torch_function__ = _torch.NO_TORCH_FUNCTION
-    _is_param = True  # for isinstance(weight, nn.Parameter)
+    _is_param = True  # So isinstance(weight, nn.Parameter) holds, which torch.compile needs of a subclass.
 
     @property
     def data(self) -> torch.Tensor:

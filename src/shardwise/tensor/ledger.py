@@ -82,7 +82,7 @@ def deliver(parameter: "ShardedParameter", local: torch.Tensor) -> None:
     if parameter._had_graph:
         parameter._had_graph = False
         with torch.enable_grad():
-            parameter._gradient = _WithoutGraph.apply(parameter, gradient.detach())
+            parameter._gradient = _WithoutGraph.apply(parameter, gradient.detach())  # type: ignore[no-untyped-call]
 
 
 def _as_gradient(parameter: "ShardedParameter", local: torch.Tensor) -> ShardedTensor:
@@ -103,7 +103,7 @@ def contribute(parameter: "ShardedParameter", gradient: torch.Tensor) -> None:
     """Take the result of a backward pass."""
     if gradient.is_sparse:
         raise UnsupportedError(
-            f"{parameter._shard.label} got a sparse gradient, which cannot be sharded. Build its layer with sparse=False"
+            f"{parameter._shard.label} got a sparse gradient, which cannot be sharded. Give its layer sparse=False"
         )
     if gradient.requires_grad:
         parameter._had_graph = True

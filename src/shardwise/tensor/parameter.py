@@ -23,7 +23,7 @@ class ShardedParameter(ShardedTensor, nn.Parameter):
     _cleared_at: int | None  # the look that was current
     _had_graph: bool
 
-    grad = _grad = property(ledger.read_gradient, ledger.write_gradient)  # type: ignore[assignment]
+    grad = _grad = property(ledger.read_gradient, ledger.write_gradient)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return plain_twin(self).__reduce_ex__(protocol)
@@ -64,7 +64,7 @@ def shard_in_place(parameter: nn.Parameter, shard: Shard, claim: Claim) -> Shard
     vars(old).clear()
     _torch.swap_contents(parameter, old)
     if old.requires_grad and _torch.is_in_a_graph(old):
-        old.register_hook(functools.partial(_refuse_old_graph, shard.label))
+        old.register_hook(functools.partial(_refuse_old_graph, shard.label))  # type: ignore[no-untyped-call]
     assert isinstance(parameter, ShardedParameter)
     return _adopt(parameter, shard, claim)
 

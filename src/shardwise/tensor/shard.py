@@ -95,7 +95,7 @@ class Shard:
             if section.gathered is None or section.gathered[0] is not self:
                 meetings.confirm(doing, str(self.name))
                 section.gathered = self, self._gather(doing, cause and f"{cause}, while {section.doing}")
-            return section.gathered[1]  # type: ignore[no-any-return]
+            return section.gathered[1]
         if self.slot is not None:
             return self.slot.read()
         if not alone:

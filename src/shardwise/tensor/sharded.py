@@ -37,7 +37,7 @@ class ShardedTensor(torch.Tensor):
 
     def full(self) -> torch.Tensor:
         """A plain copy of the whole tensor. Gradients flow back through it, as through `clone`."""
-        return _Whole.apply(self)  # type: ignore[no-any-return]
+        return _Whole.apply(self)  # type: ignore[no-any-return, no-untyped-call]
 
     def local(self) -> torch.Tensor:
         """This rank's elements, to read: 1-D, maybe empty, in no specified layout."""
@@ -47,7 +47,7 @@ class ShardedTensor(torch.Tensor):
 
     @classmethod
     @_torch.never_compiled
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         run = _runners.get(func) or _runner_for(func)
         return run(args, kwargs or {})
 
@@ -95,7 +95,7 @@ class ShardedTensor(torch.Tensor):
             "save_pretrained, call shardwise.export(model, path). For a plain tensor, call .full()"
         )
 
-    data_ptr = untyped_storage = storage = share_memory_ = __dlpack__ = _refuse_raw_memory  # type: ignore[assignment]
+    data_ptr = untyped_storage = storage = share_memory_ = __dlpack__ = _refuse_raw_memory
 
     def _like(self, local: torch.Tensor, stride: Sequence[int] | None = None) -> "ShardedTensor":
         """A new tensor with this one's shape and ranges."""

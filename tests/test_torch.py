@@ -1,0 +1,172 @@
+"""The private names that the engine takes from torch still mean what it assumes."""
+
+import mmap
+import sys
+import threading
+import weakref
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from shardwise import _torch
+from shardwise.comm.activity import frames
+from shardwise.comm.wire import private_gloo
+from tests.ranks import run_ranks
+
+aten = torch.ops.aten
+
+
+def test_groups():
+    def job(rank):
+        before = sum(_torch.sequence_numbers().values())
+        dist.barrier()
+        assert sum(_torch.sequence_numbers().values()) == before + 1
+        group = private_gloo(dist.PrefixStore("test", _torch.default_store()), rank, 2)
+        whole, mine = torch.empty(2), torch.tensor([rank + 1.0])
+        _torch.all_gather(group, whole, mine).wait()
+        _torch.reduce_scatter(group, mine, whole).wait()
+        assert (whole.tolist(), mine.item()) == ([1, 2], 2 * (rank + 1))
+        work = group.send([mine], 0, 0) if rank else group.recv_anysource([mine], 0)
+        work.wait()
+        assert rank or _torch.source_rank(work) == 1
+        dist.barrier()
+
+    run_ranks(job, 2)
+
+
+def test_storage(tmp_path):
+    tensor = torch.zeros(4)
+    holders, version = _torch.storage_holders(tensor), _torch.version(tensor)
+    view = tensor[1:].add_(1)
+    assert _torch.storage_id(view) == _torch.storage_id(tensor) != _torch.storage_id(tensor.clone())
+    assert (_torch.storage_holders(tensor), _torch.version(tensor)) == (holders + 1, version + 1)
+
+    (tmp_path / "file").write_bytes(bytes(8))
+    private = torch.from_file(str(tmp_path / "file"), shared=False, size=8, dtype=torch.uint8).fill_(1)
+    _torch.advise_memory(private, mmap.MADV_DONTNEED)
+    assert not private.any()
+
+
+def test_subclasses():
+    class Light(torch.Tensor):
+        __torch_function__ = _torch.NO_TORCH_FUNCTION
+
+    class Hollow(Light):
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            return torch.ones(1)
+
+    plain = torch.zeros(2)
+    light = _torch.as_subclass(Light, plain)
+    assert type(light) is Light and type(light + 1) is torch.Tensor
+    light.add_(1)
+    assert (plain.sum(), _torch.version(plain)) == (2, 1)
+    hollow = _torch.make_wrapper(Hollow, (2, 3), (1, 2), 0, torch.half, "cpu")
+    assert (hollow.shape, hollow.stride(), hollow.dtype) == ((2, 3), (1, 2), torch.half)
+    _torch.allow_in_foreach(Light)
+    assert torch.utils._foreach_utils._has_foreach_support([light], light.device)
+
+
+def test_swapping_keeps_the_object_and_its_hooks():
+    first, second, calls = nn.Parameter(torch.zeros(1)), nn.Parameter(torch.ones(2)), []
+    first.note, reference = "kept", weakref.ref(first)
+    first.register_hook(lambda gradient: calls.append("hook"))
+    first.register_post_accumulate_grad_hook(lambda p: calls.append("theirs"))
+    _torch.swap_contents(first, second)
+    _torch.prepend_post_accumulate_hook(first, lambda p: calls.append(_torch.native_grad.__get__(p).tolist()))
+    assert not _torch.is_in_a_graph(first)
+    loss = first.sum()
+    assert _torch.is_in_a_graph(first)
+    loss.backward()
+    assert (reference().note, calls) == ("kept", ["hook", [1, 1], "theirs"])
+    assert _torch.native_data.__get__(first).tolist() == [1, 1]
+
+
+def test_operators():
+    assert _torch.schema(aten.add_.Tensor).arguments[0].alias_info.is_write
+    assert _torch.is_composite(aten.linear.default) and not _torch.is_composite(aten.mm.default)
+    assert _torch.run_composite(aten.square.default, torch.tensor(3.0)) == 9
+    assert _torch.foreach_norm([torch.tensor([3.0, 4.0])], 2)[0] == 5
+
+
+def test_backward():
+    events = []
+
+    class Note(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, name):
+            ctx.name = name
+            if name == "urgent":
+                _torch.run_first_in_backward(ctx)
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            events.append((ctx.name, _torch.in_backward()))
+            _torch.after_backward(lambda: events.append("end"))
+            return gradient, None
+
+    x, note = torch.ones(1, requires_grad=True), _torch.bare_apply(Note)
+    (note(x, "urgent") + note(x, "newer")).backward()
+    assert events == [("urgent", True), ("newer", True), "end", "end"] and not _torch.in_backward()
+
+
+def test_saved_tensor_hooks_and_modes():
+    hooks = (lambda tensor: tensor.detach(), lambda packed: packed)
+    _torch.push_saved_tensor_hooks(*hooks)
+    assert tuple(_torch.saved_tensor_hooks()) == hooks
+    _torch.pop_saved_tensor_hooks()
+    assert _torch.saved_tensor_hooks() is None
+
+    assert torch.vmap(lambda x: x + _torch.in_function_transform())(torch.zeros(1)) == 1
+    with torch.profiler.profile():
+        assert _torch.profiler_is_on()
+    assert not (_torch.in_function_transform() or _torch.profiler_is_on() or _torch.compiler_is_inspecting())
+
+
+def test_the_compiler():
+    seen = []
+
+    @_torch.never_compiled
+    def eager(x):
+        seen.append(torch.compiler.is_compiling())
+        return x
+
+    def backend(graph, examples):
+        seen.append(_torch.compiler_is_inspecting())
+        return graph
+
+    torch.compile(lambda x: eager(x + 1), backend=backend)(torch.ones(1))
+    assert seen == [True, False]
+
+
+def test_modules():
+    norm, calls = nn.BatchNorm1d(2), []
+    assert _torch.is_batch_norm(norm) and not _torch.is_batch_norm(nn.LayerNorm(2))
+    assert _torch.own_parameters(norm)["bias"] is norm.bias
+    assert _torch.own_buffers(norm)["running_var"] is norm.running_var
+    norm.register_forward_pre_hook(lambda *_: calls.append(_torch.count_module_calls(frames(sys._getframe()))))
+    _torch.prepend_forward_pre_hook(norm, -1, lambda module, args, kwargs: calls.append(kwargs), with_kwargs=True)
+    _torch.add_final_forward_hook(norm, -1, lambda *_: calls.append("final"))
+    _torch.before_load_state_dict(norm, lambda state, prefix, *_: calls.append(prefix))
+    with pytest.raises(ValueError, match="2D or 3D"):
+        norm(torch.ones(1))
+    nn.Sequential(norm).load_state_dict(nn.Sequential(norm).state_dict())
+    assert calls == [{}, 1, "final", "0."]
+
+    rnn = nn.RNN(1, 1)
+    old = weakref.ref(rnn.bias_hh_l0)
+    _torch.own_parameters(rnn)["bias_hh_l0"] = nn.Parameter(torch.zeros(1))
+    _torch.refresh_cached_weights(rnn)
+    assert old() is None
+
+
+def test_frames():
+    assert _torch.current_frame_of(threading.get_ident()).f_back is sys._getframe()
+    optimizer, found = torch.optim.SGD([nn.Parameter(torch.ones(1))]), []
+    for register in (optimizer.register_step_pre_hook, optimizer.register_step_post_hook):
+        register(lambda *_: found.append(_torch.optimizer_step_frame(frames(sys._getframe()))))
+    optimizer.step()
+    assert found[0] is found[1]
