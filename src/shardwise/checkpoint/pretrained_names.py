@@ -1,10 +1,9 @@
 """Reads stored weights as `from_pretrained` does, by transformers' own tables. Only its models get here."""
 
 import copy
-import importlib
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any
 
@@ -18,10 +17,12 @@ from shardwise.errors import ShardwiseError
 _Part = tuple[str, str, Source]  # a stored key, the converter's pattern that matched it, and its tensor
 
 
-def convert(model: Any, wanted: Mapping[str, torch.Tensor], stored: dict[str, Source]) -> dict[str, Source]:
+def convert(model: Any, wanted: dict[str, torch.Tensor], stored: dict[str, Source]) -> dict[str, Source]:
     """`stored`, under the names and in the shapes that `model` has. Keys that it has no use for keep their names."""
-    loading = importlib.import_module("transformers.core_model_loading")
-    rules = importlib.import_module("transformers.conversion_mapping").get_model_conversion_mapping(model)
+    from transformers import conversion_mapping
+    from transformers import core_model_loading as loading
+
+    rules = conversion_mapping.get_model_conversion_mapping(model)
     renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
     result: dict[str, Source] = {}

@@ -33,7 +33,7 @@ def deferred_init() -> Iterator[None]:
     `torch.manual_seed` and are the same at any world size, but are not the ones that the constructor draws by itself.
     """
     earlier = list(_alive.values())
-    with _Recording():
+    with _Recording():  # type: ignore[no-untyped-call]
         yield
     tensors = list(_alive.values())
     waiting = {tensor._memory for tensor in earlier} | {t._memory for t in tensors if isinstance(t, nn.Parameter)}
@@ -53,7 +53,7 @@ class DeferredTensor(torch.Tensor):
     __torch_function__ = _torch.NO_TORCH_FUNCTION
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """After the block, only edits, views and copies are still recorded."""
         call = Call(Operator(func), args, kwargs or {})
         name = call.operator.name

@@ -51,7 +51,7 @@ class Phantom(torch.Tensor):
     __torch_function__ = _torch.NO_TORCH_FUNCTION
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return Meter({}).__torch_dispatch__(func, types, args, kwargs)
 
     def tolist(self) -> Any:
@@ -77,7 +77,7 @@ class Meter(_torch.DispatchMode):
 
     def __init__(self, known: dict[Hashable, Any], on_read: Callable[[int], None] = lambda owner: None) -> None:
         """`known` keeps the shapes of results, since a model's layers repeat. `on_read` is told of each weight used."""
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.live = self.peak = 0
         self._known, self._on_read = known, on_read
 
@@ -183,7 +183,7 @@ def _stand_in(tensor: torch.Tensor) -> torch.Tensor:
         return values.uniform_() if tensor.is_floating_point() else values.fill_(tensor.dtype == torch.bool)
 
 
-def _hashable(value: Any) -> Hashable:
+def _hashable(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return Geometry.of(value)
     if isinstance(value, list | tuple):

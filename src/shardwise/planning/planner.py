@@ -1,5 +1,6 @@
 """Estimates each choice of stage and recomputation, and finds the fastest that fits."""
 
+import math
 from bisect import bisect_left
 from dataclasses import dataclass, replace
 
@@ -109,13 +110,16 @@ class Planner:
 
     def fewest_recomputed(self, memory: int, stage: int, kept: int = 0, at_least: int = 0) -> Choice:
         """Or all, if that does not fit either."""
-
-        def fits(count: int) -> bool:
-            return self.estimate(stage, count, kept).peak_bytes <= memory
-
-        if not fits(at_least):
-            at_least = bisect_left(range(self.blocks), True, at_least, key=fits) if fits(self.blocks) else self.blocks
-        return self.estimate(stage, at_least, kept)
+        if (few := self.estimate(stage, at_least, kept)).peak_bytes <= memory:
+            return few
+        enough, tries = self.estimate(stage, self.blocks, kept), 0
+        while enough.peak_bytes <= memory and (gap := enough.recomputed - few.recomputed) > 1:
+            # Each try is a rehearsal, and blocks usually save equal amounts: interpolate, and halve if that fails.
+            share = (few.peak_bytes - memory) / (few.peak_bytes - enough.peak_bytes) if tries < 3 else 0.5
+            between = self.estimate(stage, few.recomputed + min(math.ceil(share * gap), gap - 1), kept)
+            few, enough = (few, between) if between.peak_bytes <= memory else (between, enough)
+            tries += 1
+        return enough
 
     def most_kept(self, memory: int, recomputed: int) -> Choice:
         """At stage 3. Or none, if that does not fit either."""
