@@ -11,13 +11,16 @@ nav:
       - Checkpoints: checkpoints.md
       - Trainer, Lightning and Accelerate: trainers.md
       - Loader: loader.md
+      - A summarisation loop: summarisation.md
       - AdaScale: adascale.md
       - Pipelines: pipeline.md
       - PyTorch/XLA: xla.md
       - Coming from other systems: migrating.md
   - The command line:
       - shardwise train: train.md
+      - shardwise train: train.md
       - Data: data.md
+      - Several hosts: hosts.md
       - "Tutorial: summarisation": summarisation.md
       - Several hosts: hosts.md
   - Reference:

@@ -63,7 +63,13 @@ def test_imports_point_down():
 
 
 def test_only_the_command_and_the_adapters_import_optional_packages():
-    below = [(place, name) for part, place, name in imports() if DEPTH[part] > DEPTH["xla"]]
-    optional = {(place.partition(":")[0], name) for place, name in below if name.partition(".")[0] not in REQUIRED}
-    # `weights=` may be a hub name. Only then is the hub's client imported, and its absence is a clear error.
-    assert optional == {("checkpoint/pretrained.py", "huggingface_hub")}
+    below = {
+        (place.partition(":")[0], name.partition(".")[0])
+        for part, place, name in imports()
+        if DEPTH[part] > DEPTH["xla"]
+    }
+    # The exceptions serve `weights=`, and are imported only for a hub name or a model that is already transformers'.
+    assert {(file, package) for file, package in below if package not in REQUIRED} == {
+        ("checkpoint/pretrained.py", "huggingface_hub"),
+        ("checkpoint/pretrained_names.py", "transformers"),
+    }
