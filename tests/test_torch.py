@@ -141,6 +141,16 @@ def test_the_compiler():
     torch.compile(lambda x: eager(x + 1), backend=backend)(torch.ones(1))
     assert seen == [True, False]
 
+    @_torch.skipped_by_compiler
+    def hook(gradient):
+        seen.append(torch.compiler.is_compiling())
+        return gradient * 2
+
+    x = torch.ones(1, requires_grad=True)
+    x.register_hook(hook)
+    torch.compile(lambda loss: loss.backward(), backend="eager")(x.sum())
+    assert seen == [True, False, False] and x.grad == 2
+
 
 def test_modules():
     norm, calls = nn.BatchNorm1d(2), []

@@ -176,6 +176,14 @@ def compiler_is_inspecting() -> bool:
     return torch._guards.CompileContext.try_get() is not None
 
 
+def skipped_by_compiler(function: _Function) -> _Function:
+    """For hot callbacks that only torch calls. It costs nothing, but does not stop the compiler tracing into a call."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)  # and all that it calls
+    frames.set_code_exec_strategy(function.__code__, skip)
+    return function
+
+
 def never_compiled(function: _Function) -> _Function:
     """`torch.compiler.disable`, without importing the compiler until the first call."""
     return cast(_Function, torch._disable_dynamo(function))

@@ -4,7 +4,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 from tests.contract.parity import Program, check
-from tests.models import mean_square
+from tests.models import inputs, mean_square
 from tests.ranks import run_ranks
 
 
@@ -20,6 +20,16 @@ def wrapped(model, backend):
 
 def whole(model, backend):
     model.compile(backend=backend)
+
+
+def test_a_compiled_training_step_that_reads_a_weight_from_outside():
+    def work(run):
+        def step(x):
+            (run.model(x).square().mean() + run.model.last.weight.square().sum()).backward()
+
+        (torch.compile(step, backend="eager") if run.sharded else step)(inputs())
+
+    run_ranks(lambda rank: check(Program(work=work), rank, transport="network"), 2)
 
 
 @pytest.mark.parametrize(("how", "recompute"), [(in_place, False), (wrapped, True), (whole, False)])

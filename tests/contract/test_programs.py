@@ -14,7 +14,7 @@ def test_program_matches_one_process(name):
 @pytest.mark.parametrize(
     ("world", "stage", "transport"),
     [
-        (3, 3, "network"),
+        (3, 3, "native"),
         (3, 3, "shared_memory"),
         (2, 2, "network"),
         (2, 1, "shared_memory"),
@@ -23,12 +23,9 @@ def test_program_matches_one_process(name):
     ],
 )
 def test_all_programs_match_one_process(world, stage, transport):
-    run_ranks(lambda rank: check_all(PROGRAMS, rank, stage=stage, transport=transport), world, seconds=280)
-
-
-def test_all_programs_match_through_native_collectives():
     def job(rank):
-        channel.PairwiseChannel = channel.Channel
-        check_all(PROGRAMS, rank, transport="network")
+        if transport == "native":  # The collectives that NCCL gets, here on Gloo.
+            channel.PairwiseChannel = channel.Channel
+        check_all(PROGRAMS, rank, stage=stage, transport=transport.replace("native", "network"))
 
-    run_ranks(job, 2, seconds=280)
+    run_ranks(job, world, seconds=280)

@@ -257,7 +257,7 @@ class _EndOfBackward:
         self._on_success = on_success
         self._on_failure: Callable[[], None] | None = on_failure
 
-    @_torch.never_compiled
+    @_torch.skipped_by_compiler
     def __call__(self) -> None:
         self._on_failure = None
         self._on_success()

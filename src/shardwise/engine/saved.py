@@ -31,6 +31,7 @@ class Saver:
     def __init__(self, outer: Hooks | None) -> None:
         self._outer = outer
 
+    @_torch.skipped_by_compiler
     def pack(self, tensor: torch.Tensor) -> Any:
         parallel = type(tensor) is not torch.Tensor and _torch.is_dtensor(tensor)
         local = _torch.local_tensor(tensor) if parallel else tensor
@@ -41,6 +42,7 @@ class Saver:
             return self._outer[0](tensor)
         return tensor.detach(), _torch.version(tensor)  # An output that kept its grad_fn would be a cycle.
 
+    @_torch.skipped_by_compiler
     def unpack(self, packed: Any) -> torch.Tensor:
         # Hooks switch off torch's own check of versions.
         if type(packed) is _Weight:
@@ -76,7 +78,6 @@ def _handle(tensor: torch.Tensor, gathering: Gathering, bucket: Bucket) -> _Weig
     return _Weight(gathering, bucket, tensor.shape, tensor.stride(), offset, parameter, _torch.version(parameter))
 
 
-@_torch.never_compiled
 def _gather(weight: _Weight) -> torch.Tensor:
     flat = weight.bucket.sharding.runner.need(weight.gathering).flats[weight.bucket]
     view = flat.as_strided(weight.shape, weight.stride, weight.offset)

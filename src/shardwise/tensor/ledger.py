@@ -91,7 +91,7 @@ def _as_gradient(parameter: "ShardedParameter", local: torch.Tensor) -> ShardedT
     return wrap(ShardedTensor, shard, parameter._claim, parameter.shape, parameter.stride())
 
 
-@_torch.never_compiled
+@_torch.skipped_by_compiler
 def take_gradient(parameter: "ShardedParameter") -> None:
     """The one way in for gradients: autograd has just left a plain, whole one in the parameter's real `.grad`."""
     if (gradient := _torch.native_grad.__get__(parameter)) is not None:

@@ -46,7 +46,7 @@ class ShardedTensor(torch.Tensor):
         return self._shard.local.detach()
 
     @classmethod
-    @_torch.never_compiled
+    @_torch.skipped_by_compiler
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         run = _runners.get(func) or _runner_for(func)
         return run(args, kwargs or {})
