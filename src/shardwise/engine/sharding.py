@@ -36,7 +36,7 @@ class Sharding(Home):
         super().__init__(transport.grid)
         self.transport, self.settings, self.runner = transport, settings, runner
         self.name = self.team.mailbox.register(self)
-        self.keep_state = getattr(settings.host_memory, "keep", None)  # see tensor/optimizer.py
+        self.keep_state = getattr(settings.host_memory, "keep", None)
         self.units: list[Unit] = []
         self.order_of_use: list[Unit] = []  # a first guess, in which a tied unit comes once for each user
         self.tapes: dict[Hashable, list[int]] = {}

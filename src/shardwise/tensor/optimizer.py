@@ -39,7 +39,7 @@ class _Step:
         self._optimizer, self._parts = optimizer, parts
         self._homes: list[Home] = list(dict.fromkeys(parameter._shard.home for parameter in parameters))
         grids: dict[Meetings, Grid] = {home.meetings: home.grid for home in self._homes}
-        in_files = [home for home in self._homes if getattr(home, "keep_state", None)]
+        in_files = [home for home in self._homes if home.keep_state]
         self._in_files = [p for p, part in parts.items() if part._shard.home in in_files] if in_files else []
         # Inside another optimizer's step, the section is already open.
         self._grids = {meetings: grid for meetings, grid in grids.items() if meetings.section is None}
@@ -100,7 +100,7 @@ class _StateInFiles(dict[str, Any]):
 
     def __setitem__(self, key: str, value: Any) -> None:
         is_state = type(value) is ShardedTensor and value._shard.slot is None
-        if is_state and (keep := getattr(value._shard.home, "keep_state", None)):
+        if is_state and (keep := value._shard.home.keep_state):
             value._shard.local = keep(value._shard.local)
         super().__setitem__(key, value)
 

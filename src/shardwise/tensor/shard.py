@@ -1,6 +1,7 @@
 """One rank's range of a tensor, and the ways to get the rest of it."""
 
 from collections import Counter
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import torch
@@ -23,6 +24,7 @@ class Home:
         self.last_read = -1  # the position of the parameter whose gradient was last read
         # Kept past its optimizer's death, for a rank that is still saving it. By the optimizer's id.
         self.optimizer_state: dict[int, tuple[Any, list[Shard]]] = {}
+        self.keep_state: Callable[[torch.Tensor], torch.Tensor] | None = None  # moves it to where it is offloaded
 
     def took_slow_path(self, kind: Literal["gather", "mailbox"], cause: str) -> None:
         self.slow_paths[kind, cause] += 1
