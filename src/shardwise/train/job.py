@@ -115,7 +115,7 @@ class _Job:
         stack.callback(self.records.close)
 
     def _flush_records(self) -> None:
-        self._on_first_rank(lambda: self.records and self.records.flush())
+        self._on_first_rank(lambda: self.records.flush() if self.records else None)
 
     def _loader(self, data: Prepared, *, shuffle: bool) -> shardwise.Loader:
         pad = self.inputs.blueprint.tokenizer.pad_token_id
