@@ -258,6 +258,12 @@ def test_sharding_flags_reach_the_engine_and_leave_the_losses_alone(command, tmp
     assert losses(tmp_path / "bf16") != losses(tmp_path / "fp16") != losses(tmp_path / "plain")
 
 
+def test_ignored_parameters_keep_their_values(command, files, tmp_path):
+    succeed(2, *(command(f"--ignore LlamaRMSNorm --steps {steps}") for steps in (1, 2)))
+    before, after = (open_model(folder)[0].state_dict() for folder in (files["llama"], tmp_path / "run/model"))
+    assert all(torch.equal(before[name], after[name]) == ("norm" in name) for name in before)
+
+
 def test_adascale_and_adafactor_learn_and_resume(command, tmp_path):
     flags = {"adascale": "--adascale --optimizer sgd --micro-batch-size 1", "adafactor": "--optimizer adafactor"}
     succeed(2, *(command(f"{flags[name]} --steps {steps}", output=name) for name in flags for steps in (2, 5)))

@@ -15,7 +15,7 @@ from shardwise.train.model import Blueprint, find_model
 from shardwise.train.options import Options
 
 # What a checkpoint's contents or the order of batches depend on.
-_FIXED = ("batch_size", "seed", "optimizer", "weight_decay", "adascale")
+_FIXED = ("batch_size", "seed", "optimizer", "weight_decay", "adascale", "ignore")
 _FIXED_LORA = ("lora", "lora_rank", "lora_alpha", "lora_targets")
 
 

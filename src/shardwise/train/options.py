@@ -89,7 +89,7 @@ class Options:
     units: Annotated[str | None, _sharding(
         "What is gathered together: class names, globs of module names, or a number of parameters.", "NAMES",
         default="the repeated blocks")] = None
-    ignore: Annotated[str | None, _sharding("Parameters that each rank keeps and trains for itself.", "NAMES")] = None
+    ignore: Annotated[str | None, _sharding("Parameters to keep whole on each rank, and frozen.", "NAMES")] = None
     mesh: Annotated[str | None, _sharding(
         "'hybrid' shards within each host. 2x4 keeps 2 copies, each sharded over 4 ranks.", "SHAPE")] = None
     precision: Annotated[Dtype, _sharding("Compute in fp32, bf16 or fp16. Weights stay in fp32.", "DTYPE")] = "fp32"

@@ -10,6 +10,7 @@ import shardwise
 from shardwise.comm.device import choose_device
 from shardwise.comm.mesh import start_process_group
 from shardwise.errors import UsageError
+from shardwise.planning.selectors import select_parameters
 from shardwise.train.options import Options
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, None: None}
@@ -19,7 +20,7 @@ def shard_arguments(model: torch.nn.Module, options: Options) -> dict[str, Any]:
     return {
         "stage": options.stage,
         "units": options.units and _units(model, options.units),
-        "ignore": options.ignore and _selector(model, options.ignore),
+        "ignore": options.ignore and _frozen(model, options.ignore),
         "mesh": _mesh(options),
         "precision": _precision(options),
         "recompute": options.recompute and _recompute(model, options.recompute),
@@ -44,6 +45,14 @@ def _selector(model: torch.nn.Module, text: str) -> list[type | str]:
 
 def _units(model: torch.nn.Module, text: str) -> int | list[type | str]:
     return int(text) if text.isdecimal() else _selector(model, text)
+
+
+def _frozen(model: torch.nn.Module, text: str) -> list[type | str]:
+    """Ignored parameters would drift apart if they were trained, and the run is to have one model on any ranks."""
+    selector = _selector(model, text)
+    for parameter in select_parameters(model, selector, "ignore"):
+        parameter.requires_grad_(False)
+    return selector
 
 
 def _recompute(model: torch.nn.Module, text: str) -> bool | float | list[type | str]:
