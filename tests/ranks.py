@@ -5,6 +5,7 @@ and the test process stays free to use autograd.
 """
 
 import faulthandler
+import gc
 import multiprocessing
 import os
 import signal
@@ -81,6 +82,7 @@ def _wait(ranks, folder, deadline, stop_at_failure):
 
 
 def _rank_main(rank, job, world, folder, environment):
+    gc.freeze()  # A collection would otherwise walk, and so copy, everything that the server has imported.
     os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME="lo")
     os.environ.update(WORLD_SIZE=str(world), LOCAL_WORLD_SIZE=str(world))
     with open(folder / f"{rank}.log", "w") as log:

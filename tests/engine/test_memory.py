@@ -50,7 +50,6 @@ def eventually(condition):
 @pytest.mark.parametrize("transport", ["network", "shared_memory"])
 def test_each_rank_holds_its_share(transport):
     def job(rank):
-        gc.freeze()
         model = shardwise.shard(stack(), units=nn.Linear, transport=transport)
         optimizer = torch.optim.AdamW(model.parameters())
         for _ in range(3):

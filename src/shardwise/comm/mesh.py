@@ -32,7 +32,8 @@ def start_process_group(device: torch.device) -> None:
     backend = "gloo"
     if device.type != "cpu":
         backend = f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
-    store, rank, world = dist.HashStore(), 0, 1
+    store: dist.Store = dist.HashStore()
+    rank, world = 0, 1
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         store, rank, world = next(dist.rendezvous("env://"))
         store, _ = roll_call(store, tuple(range(world)), rank, DEFAULT_TIMEOUT)
