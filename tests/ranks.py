@@ -35,22 +35,22 @@ class Outcome:
     log: str = ""
 
 
-def run_ranks(job, world, *, seconds=120):
+def run_ranks(job, world, *, seconds=120, backend="gloo"):
     """Return what `job(rank)` gave on each rank. Fails if a rank raises, dies or hangs."""
-    outcomes = _launch(job, world, seconds, stop_at_failure=True)
+    outcomes = _launch(job, world, seconds, backend, stop_at_failure=True)
     assert all(outcome.returned for outcome in outcomes), _logs(outcomes)
     return [outcome.value for outcome in outcomes]
 
 
 def rank_outcomes(job, world, *, seconds=120):
     """Return each rank's `Outcome`, for jobs in which ranks are meant to fail. Fails only on a hang."""
-    return _launch(job, world, seconds, stop_at_failure=False)
+    return _launch(job, world, seconds, "gloo", stop_at_failure=False)
 
 
-def _launch(job, world, seconds, stop_at_failure):
+def _launch(job, world, seconds, backend, stop_at_failure):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        arguments = (cloudpickle.dumps(job), world, folder, dict(os.environ))
+        arguments = (cloudpickle.dumps(job), world, backend, folder, dict(os.environ))
         ranks = [_context.Process(target=_rank_main, args=(rank, *arguments)) for rank in range(world)]
         try:
             for process in ranks:
@@ -81,7 +81,7 @@ def _wait(ranks, folder, deadline, stop_at_failure):
     return False
 
 
-def _rank_main(rank, job, world, folder, environment):
+def _rank_main(rank, job, world, backend, folder, environment):
     gc.freeze()  # A collection would otherwise walk, and so copy, everything that the server has imported.
     os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME="lo")
     os.environ.update(WORLD_SIZE=str(world), LOCAL_WORLD_SIZE=str(world))
@@ -92,7 +92,7 @@ def _rank_main(rank, job, world, folder, environment):
     faulthandler.register(signal.SIGUSR1)
     torch.set_num_threads(1)
     try:
-        dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=world)
+        dist.init_process_group(backend, init_method=f"file://{folder}/store", rank=rank, world_size=world)
         (folder / f"{rank}.part").write_bytes(cloudpickle.dumps(cloudpickle.loads(job)(rank)))
         sys.stdout.flush()
         (folder / f"{rank}.part").rename(folder / f"{rank}.value")

@@ -1,9 +1,9 @@
 import pytest
 
-from shardwise.comm import channel
 from tests.contract.parity import check, check_all
 from tests.contract.programs import PROGRAMS
 from tests.ranks import run_ranks
+from tests.strict import use_strict_backend
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
@@ -14,7 +14,8 @@ def test_program_matches_one_process(name):
 @pytest.mark.parametrize(
     ("world", "stage", "transport"),
     [
-        (3, 3, "native"),
+        (3, 3, "strict"),
+        (2, 2, "strict"),
         (3, 3, "shared_memory"),
         (2, 2, "network"),
         (2, 1, "shared_memory"),
@@ -24,8 +25,8 @@ def test_program_matches_one_process(name):
 )
 def test_all_programs_match_one_process(world, stage, transport):
     def job(rank):
-        if transport == "native":  # The collectives that NCCL gets, here on Gloo.
-            channel.PairwiseChannel = channel.Channel
-        check_all(PROGRAMS, rank, stage=stage, transport=transport.replace("native", "network"))
+        if transport == "strict":
+            use_strict_backend()
+        check_all(PROGRAMS, rank, stage=stage, transport=transport.replace("strict", "network"))
 
     run_ranks(job, world, seconds=280)

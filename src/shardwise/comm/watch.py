@@ -2,7 +2,7 @@
 
 Every wait in Shardwise goes through `Watch.wait`. A wait that lasts asks log W neighbours what they are doing. Their
 answers show whether somebody sits in a collective of the user's own, and so cannot come. Each answer passes on what its
-sender has heard, so the news reaches all ranks. A fault is told to every rank, and is final.
+sender has heard, so the news reaches all ranks. A fault spreads the same way, and is final.
 """
 
 import threading
@@ -137,10 +137,7 @@ class Watch:
 
     def announce(self, cause: str) -> None:
         with self._wire.changed:
-            if self.fault is None:
-                for peer in self._peers():
-                    self._wire.send(peer, "fault", cause=cause)
-                self._on_fault(self._wire.rank, {"cause": cause})
+            self._on_fault(self._wire.rank, {"cause": cause})
 
     def _name_the_stuck(self, doing: str) -> NoReturn:
         with self._wire.changed:
@@ -208,6 +205,8 @@ class Watch:
 
     def _on_fault(self, peer: int, message: Message) -> None:
         if self.fault is None:
+            for neighbour in self._neighbours():
+                self._wire.send(neighbour, "fault", cause=message["cause"])
             self.fault = message["cause"]
             self._wire.changed.notify_all()
             for abort in self.on_fault:

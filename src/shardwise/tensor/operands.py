@@ -96,7 +96,7 @@ def fingerprint(values: list[Any]) -> str:
             digest.update(f"{value._shard.name} {value.shape} {value.stride()} {value.storage_offset()}".encode())
         elif isinstance(value, torch.Tensor):
             # Reading a scalar off an accelerator would stall every step that clips its gradients.
-            if value.layout == torch.strided and not value.is_meta and (value.is_cpu or value.ndim > 0):
+            if value.layout == torch.strided and (value.is_cpu or value.ndim > 0):
                 digest.update(as_bytes(value.detach().cpu().resolve_conj().resolve_neg().contiguous()).numpy().data)
         elif isinstance(value, list | tuple):
             digest.update(fingerprint(list(value)).encode())

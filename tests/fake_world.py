@@ -1,0 +1,63 @@
+"""One rank of a world of any size, with no other processes and no memory.
+
+The other ranks always say what this one says. Tensors are on the meta device, so reading any value raises.
+"""
+
+from collections import Counter
+from types import SimpleNamespace
+
+import torch
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from shardwise.comm import channel, device, grid, team, tree, wire
+from shardwise.engine import preflight, start
+
+META = torch.device("meta")
+RANK = 1
+
+
+class CountingGroup:
+    """A process group that moves nothing, and adds up the bytes of the whole buffers that it is given."""
+
+    def __init__(self):
+        self.bytes = Counter()
+
+    def _allgather_base(self, whole, mine):
+        return self._count("gathered", whole)
+
+    def _reduce_scatter_base(self, mine, whole):
+        return self._count("reduced", whole)
+
+    def broadcast(self, tensors, options):
+        return self._count("broadcast", *tensors)
+
+    def abort(self):
+        pass
+
+    def _count(self, what, tensor):
+        self.bytes[what] += tensor.nbytes
+        return SimpleNamespace(wait=lambda: None)
+
+
+def become_one_rank_of(world):
+    """Call this in a rank of its own. Returns the group that all its collectives go to."""
+    dist.destroy_process_group()
+    dist.init_process_group("fake", store=FakeStore(), rank=RANK, world_size=world)
+    group = CountingGroup()
+
+    def open_channel(store, ranks, me, device):
+        return channel.Channel(group if len(ranks) > 1 else None, ranks.index(me), len(ranks))
+
+    def everyone_agrees(rounds, mine):
+        rounds.decision = mine | {"values": [(rank, value) for _, value in mine["values"] for rank in range(world)]}
+
+    channel.open_channel, tree.Rounds.post = open_channel, everyone_agrees
+    wire.private_gloo = lambda *_: None
+    team.roll_call = lambda *_: (dist.HashStore(), False)
+    device.choose_device = lambda *_: META
+    grid.make_lane = lambda *_: device.Lane()
+    # There are no values to start from.
+    start.check_values_exist = start.fill_bucket = lambda *_: None
+    preflight.address_of = id
+    return group
