@@ -1,58 +1,56 @@
 """Time a training step and take peak memory, for Shardwise and its peers in one run.
 
-    python benchmarks/step_time.py [--model wide] [--ranks 2] [--rounds 3] [ENGINE ...]
+    python benchmarks/step_time.py [--model wide] [--ranks 2] [--rounds 3] [--muon] [--chart FILE] [ENGINE ...]
 
 Every engine gets the same Llama, data and fused AdamW, in fresh processes each round. Ranks use one GPU each where
-there are enough, and otherwise one CPU thread each. On the CPU, memory is the ranks' summed proportional set size
-above its value before the model was built, so pages that they share count once.
+there are enough, and otherwise one CPU thread each. On the CPU, memory is the summed proportional set size above its
+value before the model was built, so pages that ranks share count once. DeepSpeed runs if it is installed:
+
+    DS_BUILD_OPS=0 pip install deepspeed
 """
 
 import argparse
+import gc
+import importlib.util
 import json
 import os
+import socket
 import statistics
-import subprocess
 import sys
+import tempfile
 import threading
 import time
-from functools import partial
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 import transformers
-from torch.distributed.fsdp import fully_shard
+from engines import ENGINES, KEEP_MATRICES, device
+from transformers import LlamaConfig, LlamaForCausalLM
 
-import shardwise
-
-WARM_UP, TIMED, TOKENS = 2, 5, 128
+WARM_UP, TIMED, TOKENS, VOCABULARY = 2, 4, 128, 2048
+SECONDS_ALLOWED = 1800
 SIZES = {
     "wide": {"hidden_size": 768, "intermediate_size": 2048, "num_hidden_layers": 8, "num_attention_heads": 12},
     "deep": {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 48, "num_attention_heads": 1},
 }
 
 
-def fsdp2(model, reshard):
-    for layer in model.model.layers:
-        fully_shard(layer, reshard_after_forward=reshard)
-    return fully_shard(model)
-
-
-ENGINES = {
-    "ddp": partial(torch.nn.parallel.DistributedDataParallel, gradient_as_bucket_view=True, broadcast_buffers=False),
-    "fsdp2": partial(fsdp2, reshard=True),
-    "fsdp2-keep": partial(fsdp2, reshard=False),
-    "shardwise": shardwise.shard,
-    "shardwise-network": partial(shardwise.shard, transport="network"),
-    "shardwise-network-stage2": partial(shardwise.shard, transport="network", stage=2),
-}
-
-
 def build(name):
     torch.manual_seed(0)
     if name in SIZES:
-        return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=2048, use_cache=False, **SIZES[name]))
+        return LlamaForCausalLM(LlamaConfig(vocab_size=VOCABULARY, use_cache=False, **SIZES[name]))
     return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_cache=False).train()
+
+
+def adamw(named):
+    return [torch.optim.AdamW([parameter for _, parameter in named], lr=1e-4, fused=True)]
+
+
+def muon_and_adamw(named):
+    named = dict(named)
+    matrices = [named.pop(name) for name in list(named) if ".layers." in name and named[name].ndim == 2]
+    return [torch.optim.Muon(matrices, lr=1e-4), *adamw(named.items())]
 
 
 def host_bytes(pids):
@@ -62,86 +60,125 @@ def host_bytes(pids):
 
 def peak_during(step, pids):
     """Sampling costs time, so it gets a step of its own."""
-    worker, peak = threading.Thread(target=step), 0
-    worker.start()
-    while worker.is_alive():
-        peak = max(peak, host_bytes(pids))
-        worker.join(0.02)
-    return max(peak, host_bytes(pids))
+    samples, done = [], threading.Event()
+
+    def sample():
+        while not done.wait(0.02):
+            samples.append(host_bytes(pids))
+
+    sampler = threading.Thread(target=sample)
+    sampler.start()
+    step()
+    done.set()
+    sampler.join()
+    return max([*samples, host_bytes(pids)])
 
 
-def run_rank(engine, name):
-    on_gpu = torch.cuda.device_count() >= int(os.environ["WORLD_SIZE"])
-    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpu else torch.device("cpu")
+def run_rank(rank, engine, options, port, result):
+    ranks = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": options.ranks, "LOCAL_WORLD_SIZE": options.ranks}
+    os.environ.update({name: str(value) for name, value in ranks.items()}, MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
+    os.dup2(2, 1)  # Only the table goes to stdout.
+    torch.set_num_threads(1)
+    on_gpu = torch.cuda.device_count() >= options.ranks
     if on_gpu:
-        torch.cuda.set_device(device)
+        torch.cuda.set_device(rank)
     dist.init_process_group("nccl" if on_gpu else "gloo")
-    pids = [None] * dist.get_world_size()
+    if engine == "deepspeed3":
+        os.environ["DS_ACCELERATOR"] = device().type
+        importlib.import_module("deepspeed")  # What is imported is no engine's memory.
+    pids = [None] * options.ranks
     dist.all_gather_object(pids, os.getpid())
-    torch.optim.AdamW(build("deep").parameters())  # What is imported on first use is no engine's memory.
-    dist.barrier()
+    pids.append(os.getppid())  # It shares the pages of its imports with the ranks.
     before = host_bytes(pids)
     dist.barrier()
 
-    model = ENGINES[engine](build(name).to(device))
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
-    data, losses, seconds = torch.Generator().manual_seed(dist.get_rank()), [], []
+    train = ENGINES[engine](build(options.model), muon_and_adamw if options.muon else adamw)
+    data, seconds = torch.Generator().manual_seed(rank), []
 
     def step():
-        tokens = torch.randint(2048, (1, TOKENS), generator=data).to(device)
-        loss = model(tokens, labels=tokens).loss
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        losses.append(loss.item())
+        return train(torch.randint(VOCABULARY, (1, TOKENS), generator=data).to(device())).item()
 
     for _ in range(WARM_UP + TIMED):
         dist.barrier()
         start = time.perf_counter()
-        step()
+        loss = step()
         dist.barrier()
         seconds.append(time.perf_counter() - start)
-    peak = torch.cuda.max_memory_allocated() * len(pids) if on_gpu else peak_during(step, pids) - before
+    peak = torch.cuda.max_memory_allocated() * options.ranks if on_gpu else peak_during(step, pids) - before
     dist.barrier()
-    if dist.get_rank() == 0:
-        print(json.dumps({"seconds": seconds[WARM_UP:], "mib": peak / 2**20, "loss": losses[WARM_UP + TIMED - 1]}))
-    dist.destroy_process_group()
+    if rank == 0:
+        result.write_text(json.dumps({"seconds": seconds[WARM_UP:], "mib": peak / 2**20, "loss": loss}))
+    dist.barrier()
+    os._exit(0)
 
 
 def launch(engine, options):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={options.ranks}"]
-    command = [*torchrun, "--local-addr=127.0.0.1", __file__, "--model", options.model, "--as-rank-of", engine]
-    done = subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, capture_output=True, timeout=1800)
-    if done.returncode:
-        sys.exit(f"{done.stderr.decode()[-3000:]}\n{engine} failed")
-    return json.loads(done.stdout.splitlines()[-1])
+    """Forks, since importing takes longer than measuring."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = str(probe.getsockname()[1])
+    with tempfile.TemporaryDirectory() as folder:
+        result, deadline = Path(folder, "result"), time.monotonic() + SECONDS_ALLOWED
+        arguments = engine, options, port, result
+        ranks = torch.multiprocessing.start_processes(run_rank, arguments, options.ranks, False, start_method="fork")
+        while not ranks.join(1):
+            if time.monotonic() > deadline:
+                for process in ranks.processes:
+                    process.kill()
+                sys.exit(f"{engine} did not end in {SECONDS_ALLOWED} s")
+        return json.loads(result.read_text())
 
 
-def main():
+def draw(rows, title, path):
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 1.2 + 0.3 * len(rows)), layout="constrained")
+    colours = ["#0b7285" if engine.startswith("shardwise") else "#adb5bd" for engine in rows]
+    labels = {"ms": "Milliseconds a step", "mib": "Peak MiB, all ranks together"}
+    for axes, (column, label) in zip(figure.subplots(1, 2, sharey=True), labels.items(), strict=True):
+        bars = axes.barh(list(rows), [row[column] for row in rows.values()], color=colours)
+        axes.bar_label(bars, fmt="{:,.0f}", padding=3)
+        axes.set(xlabel=label, ylim=(len(rows) - 0.5, -0.5), xmargin=0.15)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.suptitle(title)
+    figure.savefig(path, dpi=110)
+
+
+def parse_options():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("engines", nargs="*", metavar="ENGINE", help=", ".join(ENGINES))
     parser.add_argument("--model", default="wide", help="wide, deep, or a pretrained Llama-like model's name")
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--as-rank-of", help=argparse.SUPPRESS)
+    parser.add_argument("--muon", action="store_true", help="train the blocks' matrices with torch.optim.Muon")
+    parser.add_argument("--chart", type=Path, help="draw the figures in this file")
     options = parser.parse_args()
-    if options.as_rank_of:
-        run_rank(options.as_rank_of, options.model)
-        return
-    if unknown := set(options.engines) - set(ENGINES):
-        parser.error(f"unknown engine: {', '.join(unknown)}")
+    able = KEEP_MATRICES if options.muon else list(ENGINES)
+    if importlib.util.find_spec("deepspeed") is None:
+        able = [engine for engine in able if engine != "deepspeed3"]
+    if unable := set(options.engines) - set(able):
+        parser.error(f"{', '.join(unable)} cannot run. Choose among {', '.join(able)}")
+    options.engines = options.engines or able
+    return options
 
-    runs = {engine: [] for engine in options.engines or ENGINES}
+
+def main():
+    options = parse_options()
+    gc.freeze()  # A collection in a rank would otherwise copy the pages that it shares with this process.
+    runs = {engine: [] for engine in options.engines}
     for _ in range(options.rounds):
         for engine, results in runs.items():
             results.append(launch(engine, options))
+
+    rows = {}
     print(f"{'engine':26}{'ms a step':>10}{'peak MiB':>10}{'loss':>10}")
     for engine, results in runs.items():
-        milliseconds = 1000 * statistics.median(s for result in results for s in result["seconds"])
-        mib = statistics.median(result["mib"] for result in results)
-        print(f"{engine:26}{milliseconds:10.0f}{mib:10.0f}{results[0]['loss']:10.4f}")
-    losses = [result["loss"] for results in runs.values() for result in results]
-    if max(losses) - min(losses) > 2e-3:
+        milliseconds = 1000 * statistics.median(seconds for result in results for seconds in result["seconds"])
+        rows[engine] = {"ms": milliseconds, "mib": statistics.median(result["mib"] for result in results)}
+        print(f"{engine:26}{milliseconds:10.0f}{rows[engine]['mib']:10.0f}{results[0]['loss']:10.4f}")
+    if options.chart:
+        draw(rows, f"Llama ({options.model}) on {options.ranks} ranks: shorter is better", options.chart)
+    losses = [result["loss"] for engine, results in runs.items() for result in results if engine != "floor"]
+    if max(losses, default=0) - min(losses, default=0) > 2e-3:
         sys.exit("the engines' losses disagree")
 
 
