@@ -26,6 +26,7 @@ nav:
       - The checkpoint format: checkpoint-format.md
       - Architecture: architecture.md
       - Performance: performance.md
+      - GPUs and large jobs: gpus.md
 
 validation:
   omitted_files: warn

@@ -46,7 +46,7 @@ def become_one_rank_of(world):
     dist.init_process_group("fake", store=FakeStore(), rank=RANK, world_size=world)
     group = CountingGroup()
 
-    def open_channel(store, ranks, me, device):
+    def open_channel(store, ranks, me, device, timeout):
         return channel.Channel(group if len(ranks) > 1 else None, ranks.index(me), len(ranks))
 
     def everyone_agrees(rounds, mine):
@@ -57,6 +57,7 @@ def become_one_rank_of(world):
     team.roll_call = lambda *_: (dist.HashStore(), False)
     device.choose_device = lambda *_: META
     grid.make_lane = lambda *_: device.Lane()
+    torch.is_autocast_enabled = lambda *_: False  # It does not know the meta device.
     # There are no values to start from.
     start.check_values_exist = start.fill_bucket = lambda *_: None
     preflight.address_of = id

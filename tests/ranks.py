@@ -9,6 +9,7 @@ import gc
 import multiprocessing
 import os
 import signal
+import socket
 import sys
 import tempfile
 import time
@@ -50,7 +51,11 @@ def rank_outcomes(job, world, *, seconds=120):
 def _launch(job, world, seconds, backend, stop_at_failure):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        arguments = (cloudpickle.dumps(job), world, backend, folder, dict(os.environ))
+        listener = socket.create_server(("127.0.0.1", 0))
+        port = listener.getsockname()[1]
+        # Here, as in torchrun, so that it outlives any rank.
+        store = dist.TCPStore("127.0.0.1", port, None, True, wait_for_workers=False, master_listen_fd=listener.detach())
+        arguments = (cloudpickle.dumps(job), world, backend, store.port, folder, dict(os.environ))
         ranks = [_context.Process(target=_rank_main, args=(rank, *arguments)) for rank in range(world)]
         try:
             for process in ranks:
@@ -81,7 +86,7 @@ def _wait(ranks, folder, deadline, stop_at_failure):
     return False
 
 
-def _rank_main(rank, job, world, backend, folder, environment):
+def _rank_main(rank, job, world, backend, port, folder, environment):
     gc.freeze()  # A collection would otherwise walk, and so copy, everything that the server has imported.
     os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME="lo")
     os.environ.update(WORLD_SIZE=str(world), LOCAL_WORLD_SIZE=str(world))
@@ -92,7 +97,7 @@ def _rank_main(rank, job, world, backend, folder, environment):
     faulthandler.register(signal.SIGUSR1)
     torch.set_num_threads(1)
     try:
-        dist.init_process_group(backend, init_method=f"file://{folder}/store", rank=rank, world_size=world)
+        dist.init_process_group(backend, store=dist.TCPStore("127.0.0.1", port), rank=rank, world_size=world)
         (folder / f"{rank}.part").write_bytes(cloudpickle.dumps(cloudpickle.loads(job)(rank)))
         sys.stdout.flush()
         (folder / f"{rank}.part").rename(folder / f"{rank}.value")

@@ -107,7 +107,7 @@ class LateLane(ThreadLane):
                 poison(output)
 
         ticket = super().submit(run_and_hide)
-        ticket.event = SimpleNamespace(wait=lambda: self._reveal(number))
+        ticket.event = SimpleNamespace(query=lambda: True, wait=lambda: self._reveal(number))
         return ticket
 
     def _reveal(self, number):

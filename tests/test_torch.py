@@ -4,6 +4,7 @@ import mmap
 import sys
 import threading
 import weakref
+from datetime import timedelta
 
 import pytest
 import torch
@@ -23,6 +24,9 @@ def test_groups():
         before = sum(_torch.sequence_numbers().values())
         dist.barrier()
         assert sum(_torch.sequence_numbers().values()) == before + 1
+        assert [backend for _, backend in _torch.sequence_numbers()] == ["gloo"]
+        _torch.set_timeout(options := dist.ProcessGroupGloo._Options(), timedelta(seconds=7))
+        assert options._timeout.seconds == 7
         group = private_gloo(dist.PrefixStore("test", _torch.default_store()), rank, 2)
         whole, mine = torch.empty(2), torch.tensor([rank + 1.0])
         _torch.all_gather(group, whole, mine).wait()

@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from datetime import timedelta
 from types import FrameType
 from typing import Any, TypeVar, cast
 
@@ -25,13 +26,20 @@ def default_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
 
 
-def sequence_numbers() -> dict[str, int]:
-    """How many operations each registered process group has started here, where its backend counts them."""
+def sequence_numbers() -> dict[tuple[str, str], int]:
+    """How many operations have been started here, by process group and backend, where the backend counts them."""
     counts = {}
-    for group, name in list(dist.distributed_c10d._world.pg_names.items()):
-        with suppress(RuntimeError):
-            counts[str(name)] = cast(Any, group)._get_sequence_number_for_group()
+    groups: list[tuple[Any, str]] = list(dist.distributed_c10d._world.pg_names.items())
+    for group, name in groups:
+        for device in group._device_types:
+            with suppress(RuntimeError):
+                backend = group._get_backend(device)
+                counts[str(name), backend.name()] = backend._get_sequence_number_for_group()
     return counts
+
+
+def set_timeout(backend_options: Any, timeout: timedelta) -> None:
+    backend_options._timeout = timeout
 
 
 def source_rank(work: Any) -> int:

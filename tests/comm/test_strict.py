@@ -1,12 +1,14 @@
-"""The strict backend catches what it is there to catch. The contract runs on it in tests/contract."""
+"""What only shows on accelerators, and that the strict backend catches it. The contract runs in tests/contract."""
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import shardwise
+from shardwise.comm import activity
 from shardwise.comm.device import Ticket
 from shardwise.comm.wire import private_gloo
+from tests.contract.parity import Program, check
 from tests.models import Layer, mean_square, tower
 from tests.ranks import run_ranks
 from tests.strict import StrictGroup, use_strict_backend
@@ -45,3 +47,27 @@ def test_an_engine_that_did_not_wait_for_a_gather_would_compute_nan():
             return waited.isnan().item(), mean_square(model).isnan().item()
 
     assert run_ranks(job, 2) == [(False, True)] * 2
+
+
+def test_no_tape_runs_behind_a_collective_that_only_some_ranks_have_queued():
+    """NCCL lets the host go on. Rank 1 then waits to step, but its stream cannot serve rank 0's second micro-batch."""
+
+    def work(run):
+        for _ in range(2 - run.rank):
+            mean_square(run.model).backward()
+        if run.sharded:
+            run.queued = dist.all_reduce(torch.ones(1), async_op=True)
+
+    def reduced_on_tapes(run):
+        return run.sharded and shardwise.report(run.model).reduced_bytes
+
+    def job(rank):
+        activity.HOST_BACKENDS.clear()
+        found = []
+        for program in Program(), Program(work=work, slow_paths={"mailbox"}):
+            program.finally_ = lambda run: found.append(reduced_on_tapes(run))
+            check(program, rank, transport="network")
+        one_micro_batch, uneven = filter(None, found)
+        assert uneven == one_micro_batch
+
+    run_ranks(job, 2)

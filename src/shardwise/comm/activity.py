@@ -2,8 +2,10 @@
 
 import os
 import sys
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from types import FrameType
+from typing import NamedTuple
 
 import torch.distributed as dist
 
@@ -11,14 +13,27 @@ from shardwise import _torch
 
 _LIBRARIES = ("torch.", *(f"shardwise.{part}" for part in ("api", "checkpoint", "comm", "engine", "tensor")))
 _POINT_TO_POINT = {"send", "recv", "isend", "irecv", "send_object_list", "recv_object_list"}
+HOST_BACKENDS = {"gloo", "mpi"}
 
 # Names of the groups that Shardwise made through torch.distributed.
 own_groups: set[str] = set()
 
 
-def collectives_made() -> dict[str, int]:
-    """How many operations this rank has started on each of the user's process groups."""
-    return {name: count for name, count in _torch.sequence_numbers().items() if name not in own_groups}
+class Collectives(NamedTuple):
+    """How many operations a rank has started on each of the user's process groups."""
+
+    begun: Counter[str]
+    queued: Counter[str]  # those of them that hold up a stream, and let the host go on
+
+
+def collectives_made() -> Collectives:
+    made = Collectives(Counter(), Counter())
+    for (group, backend), count in _torch.sequence_numbers().items():
+        if group not in own_groups:
+            made.begun[group] += count
+            if backend not in HOST_BACKENDS:
+                made.queued[group] += count
+    return made
 
 
 def frames(frame: FrameType | None) -> Iterator[FrameType]:

@@ -2,17 +2,21 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from shardwise import _torch
-from shardwise.comm import activity
 from shardwise.comm.device import as_bytes
 from shardwise.comm.wire import private_gloo, sever
+from shardwise.errors import UnsupportedError
 
 Scratch = Callable[[int, torch.dtype], torch.Tensor]
+
+# NCCL's watchdog ends the process. Our own timeout, which names the rank that is stuck, must come first.
+_WATCHDOG_DELAY = timedelta(minutes=1)
 
 
 def accumulate(total: torch.Tensor, part: torch.Tensor, add: bool) -> None:
@@ -112,7 +116,7 @@ class PairwiseChannel(Channel):
             work.wait()
 
 
-def open_channel(store: dist.Store, ranks: Sequence[int], me: int, device: torch.device) -> Channel:
+def open_channel(store: dist.Store, ranks: Sequence[int], me: int, device: torch.device, timeout: float) -> Channel:
     """A channel among the global `ranks`, each of which calls this."""
     index, size = ranks.index(me), len(ranks)
     if size == 1:
@@ -121,9 +125,14 @@ def open_channel(store: dist.Store, ranks: Sequence[int], me: int, device: torch
         return PairwiseChannel(private_gloo(store, index, size), index, size)
     if dist.get_backend() == "gloo":  # Ranks that share an accelerator, which NCCL refuses.
         return Channel(private_gloo(store, index, size), index, size)
-    group = dist.new_group(list(ranks), use_local_synchronization=size < dist.get_world_size())
-    activity.own_groups.add(group.group_name)
-    return Channel(group, index, size)
+    # Not `new_group`, which sorts the ranks, and may need those that are not in the group to call it too.
+    name = dist.get_default_backend_for_device(device).upper()
+    if (backend := getattr(dist, f"ProcessGroup{name}", None)) is None:
+        raise UnsupportedError(f"this build of torch has no {name}. Start the process group with Gloo, or use the CPU")
+    options = backend.Options()
+    options.global_ranks_in_group, options.is_high_priority_stream = list(ranks), True
+    _torch.set_timeout(options, timedelta(seconds=timeout) + _WATCHDOG_DELAY)
+    return Channel(backend(store, index, size, options), index, size)
 
 
 def _as_real(tensor: torch.Tensor) -> torch.Tensor:

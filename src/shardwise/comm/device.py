@@ -33,8 +33,8 @@ def choose_device(asked: torch.device | str | int | None, current: torch.device)
     if accelerator is None or accelerator.type != device.type:
         raise UsageError(f"device={asked!r} is not available on this machine")
     if device.index is None:
-        local_rank = int(os.environ.get("LOCAL_RANK", torch.accelerator.current_device_index()))
-        device = torch.device(device.type, local_rank % torch.accelerator.device_count())
+        index = torch.accelerator.current_device_index() or int(os.environ.get("LOCAL_RANK", 0))
+        device = torch.device(device.type, index % torch.accelerator.device_count())
     torch.accelerator.set_device_index(device.index)
     return device
 
@@ -65,9 +65,12 @@ def return_freed_memory() -> None:
 class Ticket:
     """Stands for one job on a lane."""
 
-    done: bool = False
+    done: bool = False  # as far as the host goes: a stream may still be working on it until `event`
     error: BaseException | None = None
     event: torch.Event | None = None
+
+    def has_ended(self) -> bool:
+        return self.done and (self.event is None or self.event.query())
 
     def order_before_current_stream(self) -> None:
         if self.event is not None:
@@ -92,6 +95,9 @@ class Lane:
     def to_host(self, tensor: torch.Tensor) -> torch.Tensor:
         """For the mailbox, on any thread."""
         return tensor
+
+    def drain(self) -> None:
+        """Wait for work that holds no reference to its buffers, before they or the channels go."""
 
     def close(self) -> None:
         pass
@@ -153,6 +159,9 @@ class StreamLane(Lane):
         self._host_stream.wait_event(self._written)
         with self._host_stream:
             return tensor.cpu()
+
+    def drain(self) -> None:
+        self._stream.synchronize()
 
 
 def make_lane(device: torch.device, ranks: int, changed: threading.Condition) -> Lane:

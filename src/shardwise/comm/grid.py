@@ -10,6 +10,8 @@ from shardwise.comm import channel
 from shardwise.comm.device import Job, Lane, Ticket, make_lane
 from shardwise.comm.team import Team
 
+_POLL_SECONDS = 0.0001
+
 
 class Grid:
     def __init__(self, team: Team, shards: int, device: torch.device) -> None:
@@ -31,11 +33,18 @@ class Grid:
             team.resources[shards, device] = cls(team, shards, device)
         return cast(Grid, team.resources[shards, device])
 
-    def wait(self, ticket: Ticket, doing: str, give_up: Callable[[float], bool] | None = None) -> bool:
-        if not ticket.done and not self.team.watch.wait(lambda: ticket.done, doing, give_up):
+    def wait(
+        self, ticket: Ticket, doing: str, give_up: Callable[[float], bool] | None = None, *, on_host: bool = False
+    ) -> bool:
+        """On an accelerator only the current stream waits, and so cannot give up, unless `on_host`."""
+        watch = self.team.watch
+        if on_host and ticket.event is not None:
+            if not watch.wait(ticket.has_ended, doing, give_up, poll=_POLL_SECONDS):
+                return False
+        elif not ticket.done and not watch.wait(lambda: ticket.done, doing, give_up):
             return False
         if ticket.error is not None:
-            self.team.watch.fail_after(ticket.error, doing)
+            watch.fail_after(ticket.error, doing)
         ticket.order_before_current_stream()
         return True
 
@@ -62,11 +71,18 @@ class Grid:
         self.run(lambda: self.across_shards.all_gather(stacked, flat), doing)
         return stacked.view(self.shards, *mine.shape).to(mine.device)
 
+    def drain(self) -> None:
+        """After a fault the lane's work may never end."""
+        if self.team.watch.fault is None:
+            self.lane.drain()
+
     def close(self) -> None:
+        self.drain()
         self.across_shards.close()
         self.across_replicas.close()
 
     def _channel(self, name: str, members: range) -> channel.Channel:
         team = self.team
         store = dist.PrefixStore(f"{self.shards} shards on {self.device.type}/{name}", team.store)
-        return channel.open_channel(store, [team.ranks[m] for m in members], team.ranks[team.rank], self.device)
+        ranks = [team.ranks[member] for member in members]
+        return channel.open_channel(store, ranks, team.ranks[team.rank], self.device, team.watch.timeout)

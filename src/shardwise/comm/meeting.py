@@ -69,7 +69,7 @@ class Meetings:
         """Return a tape that holds the offered steps and that all ranks will run, or None if some cannot come."""
         self._watch.check()
         while not self._watch.others_are_away():
-            mine: Tally = {"offer": offer, "intents": [], "used": {}, "values": []}
+            mine: Tally = {"offer": offer, "intents": [], "used": {}, "values": [], "queued": self._watch.queued()}
             result = self._round(mine, doing, self._patience(offer["priority"]))
             if result is None or (agreed := self._runnable(result)) is None:
                 break
@@ -194,7 +194,8 @@ class Meetings:
                 "count": 1,
                 "line": line,
             }
-            mine: Tally = {"offer": None, "intents": [intent], "used": used, "values": [value] if value else []}
+            values, queued = [value] if value else [], self._watch.queued()
+            mine: Tally = {"offer": None, "intents": [intent], "used": used, "values": values, "queued": queued}
             if (result := self._round(mine, doing, give_up, forever=kind == "exit")) is None:
                 return None
             if result["offer"] is not None:
@@ -226,7 +227,8 @@ class Meetings:
             self._watch.wait(over, doing, lambda _: self._wire.closed)
         result: Tally | None = self._rounds.decision
         if result is not None:
-            self._watch.met(doing)
+            all_write = result["offer"] is None and [intent["kind"] for intent in result["intents"]] == ["write"]
+            self._watch.met(doing, level=all_write or result["queued"] is not None)
             self._waited_in_vain.clear()
         return result
 
@@ -234,7 +236,9 @@ class Meetings:
         kinds = {intent["kind"] for intent in result["intents"]}
         if "confirm" in kinds:
             self._watch.fail(f"{tally.describe_conflict(result['intents'])}; the other ranks have gone on")
-        return None if "exit" in kinds else result["offer"]  # An exiting rank may have destroyed its process groups.
+        # An exiting rank may have destroyed its process groups. On a rank that has queued a collective which another
+        # has yet to begin, the tape would wait behind it, and on the other it would wait behind the tape.
+        return None if "exit" in kinds or result["queued"] is None else result["offer"]
 
     def _serve(self, offer: Offer) -> None:
         assert self.engine is not None

@@ -40,6 +40,7 @@ class Tally(TypedDict):
     intents: list[Intent]
     used: dict[str, str]  # for each bucket, a hexadecimal mask of the parameters that got a gradient
     values: list[tuple[int, Any]]
+    queued: dict[str, int] | None  # the user's collectives on each group's stream; None if ranks differ in that
 
 
 class Verdict(Enum):
@@ -58,7 +59,15 @@ def merge(first: Tally, second: Tally) -> Tally:
         "intents": _merge_intents(first["intents"] + second["intents"]),
         "used": used,
         "values": first["values"] + second["values"],
+        "queued": _merge_queued(first["queued"], second["queued"]),
     }
+
+
+def _merge_queued(first: dict[str, int] | None, second: dict[str, int] | None) -> dict[str, int] | None:
+    if first is None or second is None:
+        return None
+    shared = {group: count for group, count in first.items() if group in second}
+    return shared if shared.items() <= second.items() else None
 
 
 def _merge_offers(first: Offer | None, second: Offer | None) -> Offer | None:

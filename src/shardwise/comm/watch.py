@@ -7,7 +7,7 @@ sender has heard, so the news reaches all ranks. A fault spreads the same way, a
 
 import threading
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import NoReturn
 
@@ -82,13 +82,18 @@ class Watch:
             self._doing = None
             self.seconds_waited += time.monotonic() - start
 
-    def met(self, doing: str) -> None:
-        """Note that all ranks were here together. The user's collectives are counted from now on."""
+    def met(self, doing: str, level: bool) -> None:
+        """Note that all ranks were here together. If they were `level`, the user's collectives count from now on."""
         with self._wire.changed:
             self._round += 1
             self._last_together = doing
-            self._made_before = activity.collectives_made()
+            if level:
+                self._made_before = activity.collectives_made()
             self._statuses.clear()
+
+    def queued(self) -> dict[str, int]:
+        """The user's collectives that this rank has put on a stream since the ranks were last level."""
+        return _since(self._made_before.queued, activity.collectives_made().queued)
 
     def others_are_away(self) -> bool:
         """Whether some rank has begun a collective of the user's that this rank has yet to join."""
@@ -162,8 +167,7 @@ class Watch:
         return [(self._wire.rank + (1 << power)) % size for power in range((size - 1).bit_length())]
 
     def _made(self) -> dict[str, int]:
-        made = activity.collectives_made()
-        return {group: count - self._made_before.get(group, 0) for group, count in made.items()} | {_JOINS: self.joins}
+        return _since(self._made_before.begun, activity.collectives_made().begun) | {_JOINS: self.joins}
 
     def _furthest(self) -> dict[str, int]:
         furthest = self._made()
@@ -211,3 +215,7 @@ class Watch:
             self._wire.changed.notify_all()
             for abort in self.on_fault:
                 abort()
+
+
+def _since(before: Counter[str], now: Counter[str]) -> dict[str, int]:
+    return {group: count - before[group] for group, count in now.items()}

@@ -34,6 +34,9 @@ class Playback:
                 return position
         return None
 
+    def skips_steps(self, target: int) -> bool:
+        return any(step > 0 for step in self._steps[self._next : target])
+
     def advance(self, target: int) -> Whole | None:
         """Launch what is due up to and at `target`, and return the weights that the step there gathers."""
         self._fetched = {position: whole for position, whole in self._fetched.items() if position >= target}

@@ -5,6 +5,7 @@
 3. When some rank cannot join an offer, it uses the mailbox.
 """
 
+import threading
 from collections import deque
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -37,6 +38,10 @@ class Runner:
         self._touched: dict[Bucket, None] = {}  # since the last delivery
         self._reducing: deque[tuple[Grid, Ticket, torch.Tensor]] = deque()
         self._latest: dict[Grid, Ticket] = {}
+        # Until the next delivery: this rank may be ahead of others on the tape, or a stream is reading host memory.
+        self._waits_on_host = False
+        # Offloaded parameters get their gradients on one of autograd's threads, while another needs weights.
+        self._lock = threading.RLock()
 
     @classmethod
     def of(cls, team: Team) -> "Runner":
@@ -50,9 +55,14 @@ class Runner:
 
     def need(self, gathering: Gathering) -> Whole:
         """The unit's whole weights. They stay pinned until the next need."""
-        if gathering.pins:
+        with self._lock:
+            if not gathering.pins:
+                gathering.pin(self._gather(gathering))
+                self._last = gathering
             assert gathering.whole is not None
             return gathering.whole
+
+    def _gather(self, gathering: Gathering) -> Whole:
         run = self._enter_pass(gathering.unit)
         self.let_go()
         run.gathered(gathering.name)
@@ -65,8 +75,6 @@ class Runner:
         if whole is None or not self._wait(gathering.sharding.grid, whole.ticket, f"gathering {gathering.unit.label}"):
             gathering.sharding.took_slow_path("mailbox", "weights were needed while other ranks were elsewhere")
             whole = gathering.fetch()
-        gathering.pin(whole)
-        self._last = gathering
         return whole
 
     def let_go(self) -> None:
@@ -77,13 +85,14 @@ class Runner:
     def take(self, slot: Slot, gradient: torch.Tensor) -> None:
         """Stage a gradient, and reduce its bucket if that is now complete."""
         bucket = slot.bucket
-        run = self._enter_pass(bucket.unit) if _torch.in_backward() else None
-        if bucket.staged is None:
-            self._touched[bucket] = None
-            self._retire_reductions(keep=1)
-        bucket.stage(slot, gradient)
-        if run is not None and run.got_gradient(slot) and not bucket.sharding.holds_gradients:
-            self._reach(run, bucket, at_hand=False)
+        with self._lock:
+            run = self._enter_pass(bucket.unit) if _torch.in_backward() else None
+            if bucket.staged is None:
+                self._touched[bucket] = None
+                self._retire_reductions(keep=1)
+            bucket.stage(slot, gradient)
+            if run is not None and run.got_gradient(slot) and not bucket.sharding.holds_gradients:
+                self._reach(run, bucket, at_hand=False)
 
     def serve(self, offer: Offer) -> None:
         self._play(offer).finish()
@@ -101,7 +110,8 @@ class Runner:
     def deliver(self, used: dict[str, str]) -> None:
         for grid, ticket in self._latest.items():
             with _span("wait", "reductions"):
-                grid.wait(ticket, "finishing the reduction of gradients")
+                grid.wait(ticket, "finishing the reduction of gradients", on_host=self._waits_on_host)
+        self._waits_on_host = False
         self._latest.clear()
         self._reducing.clear()
         masks = {int(name): int(mask, 16) for name, mask in used.items()}
@@ -157,6 +167,7 @@ class Runner:
             run.offered = True
             self._offer(self._encode(run.tape[run.tape.index(thing.name) :]), run.sharding, run.doing)
         if self._playback is not None and (position := self._playback.find(thing.name, at_hand)) is not None:
+            self._waits_on_host |= self._playback.skips_steps(position)
             return self._playback.advance(position)
         if at_hand:
             return None
@@ -225,6 +236,7 @@ class Runner:
         with _span("gather", gathering.unit.label):
             whole = gathering.launch(wanted)
         self._latest[gathering.sharding.grid] = whole.ticket
+        self._waits_on_host |= gathering.sharding.settings.host_memory is not None
         return whole
 
     def _launch_reduction(self, bucket: Bucket) -> None:
@@ -247,7 +259,7 @@ class Runner:
     def _wait(self, grid: Grid, ticket: Ticket, doing: str) -> bool:
         """False if a rank that is behind on the tape waits in a collective of the user's, which this one must reach."""
         with _span("wait", doing):
-            return grid.wait(ticket, doing, lambda waited: self._team.watch.others_are_away())
+            return grid.wait(ticket, doing, lambda _: self._team.watch.others_are_away(), on_host=self._waits_on_host)
 
 
 class _EndOfBackward:

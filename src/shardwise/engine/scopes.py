@@ -159,6 +159,10 @@ def _refresh_cached_weights(module: nn.Module, args: Any, output: Any) -> None:
         _torch.refresh_cached_weights(module)
 
 
+def _leave_weights_in_place() -> None:
+    """On CUDA, a recurrent layer would move its weights into a buffer of cuDNN's."""
+
+
 def _keep_parameters(
     table: dict[str, Any], state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
 ) -> None:
@@ -201,6 +205,7 @@ def attach_scopes(model: nn.Module, partition: Partition, compute: torch.dtype |
             _torch.before_load_state_dict(module, partial(_keep_parameters, table))
             module.register_load_state_dict_post_hook(_raise_faults)
         if isinstance(module, nn.RNNBase):
+            vars(module)["flatten_parameters"] = _leave_weights_in_place
             _torch.refresh_cached_weights(module)
             module.register_forward_hook(_refresh_cached_weights, always_call=True)
     model.register_state_dict_pre_hook(_unwind_before_saving)

@@ -69,6 +69,7 @@ class Sharding(Home):
 
     def free(self) -> None:
         """Break the reference cycles, so that the memory goes now and not at some later collection."""
+        self.grid.drain()
         for unit in self.units:
             unit.free()
         self.units, self.order_of_use, self.optimizer_state = [], [], {}

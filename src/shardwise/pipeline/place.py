@@ -124,9 +124,13 @@ class _Groups:
 
         self.host = group("gloo")
         self.wires = [group(dist.get_default_backend_for_device(device)) for _ in range(2)]
-        self._on_gloo = [self.host, *self.wires] if device.type == "cpu" else [self.host]
+        self._open = [(self.host, True), *((wire, device.type == "cpu") for wire in self.wires)]
 
     def close(self) -> None:
         """The team calls this when any rank reports a fault, which ends the waits of the stages that are left."""
-        while self._on_gloo:
-            sever(self._on_gloo.pop())
+        while self._open:
+            group, on_gloo = self._open.pop()
+            if on_gloo:
+                sever(group)
+            else:
+                group.abort()

@@ -98,7 +98,8 @@ class Stage:
         recompute = self._recompute == "always" or (self._recompute == "except_last" and not slip.ends_batch)
         with self.statistics.observing():
             if recompute and self._training:
-                result = recomputed(self.layers, run_layers, arriving.tensors)
+                # A device's random state is replayed only if some argument is on it.
+                result = recomputed(self.layers, run_layers, [tensor.to(self._device) for tensor in arriving.tensors])
             else:
                 result = run_layers(*arriving.tensors)
         if slip.ends_batch:

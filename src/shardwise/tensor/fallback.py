@@ -11,7 +11,8 @@ from shardwise.tensor.sharded import ShardedTensor, rebuild
 
 def gather_and_run(call: Call, *, alone: bool = False) -> Any:
     written = {id(tensor) for tensor in call.written()}
-    compute_dtypes = {tensor.dtype for tensor in call.tensors() if not isinstance(tensor, ShardedTensor)}
+    others = [tensor for tensor in call.tensors() if not isinstance(tensor, ShardedTensor)]
+    compute_dtypes = {tensor.dtype for tensor in others}
     edits: list[tuple[ShardedTensor, torch.Tensor, torch.Tensor]] = []
     wholes: dict[int, torch.Tensor] = {}
 
@@ -25,10 +26,12 @@ def gather_and_run(call: Call, *, alone: bool = False) -> Any:
             edits.append((tensor, *rebuild(tensor, wholes[shard.name].clone())))
             return edits[-1][2]
         value = rebuild(tensor, wholes[shard.name])[1]
-        # A parent that reads a child's weight meets activations in the compute dtype.
-        if shard.slot is not None and not written and shard.slot.computes_in() in compute_dtypes:
-            return value.to(shard.slot.computes_in())
-        return value
+        if shard.slot is None or written:
+            return value
+        # A parent that reads a child's weight meets activations in the compute dtype, and on the device.
+        if any(other.device == shard.home.grid.device for other in others):
+            value = value.to(shard.home.grid.device)
+        return value.to(shard.slot.computes_in()) if shard.slot.computes_in() in compute_dtypes else value
 
     result = call.run(convert)
     for tensor, base, value in edits:

@@ -10,6 +10,8 @@ import tokenizers
 import torch
 import transformers
 
+import shardwise
+
 STEPS = 600
 SEQ_LEN = 128
 
@@ -52,7 +54,7 @@ def text_file() -> Path:
 
 def sample(model: Any, tokenizer: Any, seed: int) -> str:
     torch.manual_seed(seed)
-    prompt = tokenizer("The ", return_tensors="pt").to(model.device)
+    prompt = tokenizer("The ", return_tensors="pt").to(shardwise.report(model).device)
     tokens = model.eval().generate(
         prompt.input_ids, max_length=SEQ_LEN, do_sample=True, temperature=0.6, pad_token_id=tokenizer.eos_token_id
     )

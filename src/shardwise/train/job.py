@@ -61,7 +61,7 @@ def _quieten_libraries(first: bool) -> None:
 class _Job:
     def __init__(self, options: Options, inputs: Inputs, model: Any, team: Team, display: Display) -> None:
         self.options, self.inputs, self.model, self.team, self.display = options, inputs, model, team, display
-        self.device: torch.device = next(model.parameters()).device
+        self.device = torch.device(shardwise.report(model).device)  # Offloaded parameters are not on it.
         self.optimizer = build_optimizer(model, options, team.size)
         self.loader = self._loader(inputs.data, shuffle=True)
         self.records: Records | None = None
