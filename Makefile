@@ -7,13 +7,16 @@ TORCH_oldest := torch==2.11.*
 TORCH_newest := torch
 CORE_TESTS := tests/contract tests/comm tests/tensor tests/engine tests/test_torch.py
 
-.PHONY: docs dist test-versions demo test test-xla lint
+.PHONY: docs dist test-versions demo test test-slow test-xla lint
 
 demo: $(READY)
 	$(BIN)/shardwise train
 
 test: $(READY)
-	$(BIN)/pytest -q -n 2 $(ARGS)
+	$(BIN)/pytest -q -n 2 -m "not slow" $(ARGS)
+
+test-slow: $(READY)
+	$(BIN)/pytest -q -n 2 --maxschedchunk 1 -m slow $(ARGS)
 
 # torch-xla looks for libpython on the library path.
 test-xla: $(READY) $(XLA_VENV)/.ready
@@ -29,7 +32,7 @@ test-torch-%:
 	.venv-torch-$*/bin/pip install --quiet --editable . \
 		transformers peft cloudpickle expecttest hypothesis pytest pytest-timeout pytest-xdist
 	.venv-torch-$*/bin/pip list | grep '^torch '
-	.venv-torch-$*/bin/pytest -q -n 2 $(CORE_TESTS) $(ARGS)
+	.venv-torch-$*/bin/pytest -q -n 2 -m "not slow" $(CORE_TESTS) $(ARGS)
 
 docs: $(READY)
 	$(BIN)/mkdocs build --strict

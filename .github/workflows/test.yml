@@ -18,7 +18,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [lint docs, test, test-xla, test-torch-oldest, test-torch-newest]
+        target: [lint docs, test, test-slow, test-xla, test-torch-oldest, test-torch-newest]
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6

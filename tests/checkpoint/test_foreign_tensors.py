@@ -56,6 +56,7 @@ def start(seed, wrap=lambda model: model):
     return {"model": model, "optimizer": torch.optim.AdamW(model.parameters(), lr=0.01)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("wraps", "world"), [((ddp, fsdp2, fsdp1, fsdp1_flat), 3), ((hybrid, fsdp2_with_tensor_parallelism), 4)]
 )

@@ -19,6 +19,7 @@ def run(path, *flags):
     return main(["plan", "--model", str(path), "--world-size", "1024", *flags])
 
 
+@pytest.mark.slow
 def test_a_70_billion_parameter_config(tmp_path, capsys):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_70B))
     assert run(tmp_path / "config.json", "--memory", "80GB", "--seq-len", "1024", "--precision", "bf16") == 0

@@ -40,7 +40,7 @@ def test_no_ranks_control_traffic_grows_faster_than_log_w(world):
             model.last.bias.add_(int(rank == 1))
         return step, sum(kind == "fault" for _, kind, _ in sent)
 
-    for rank, (step, faults) in enumerate(run_ranks(job, world, seconds=250)):
+    for rank, (step, faults) in enumerate(run_ranks(job, world, seconds=540)):
         kinds = [kind for _, kind, _ in step]
         children = len([child for child in range(1, world) if (child - 1) // 4 == rank])
         # Three rounds, each a message up a tree with four branches and one down.

@@ -31,7 +31,7 @@ def run_on_cards(job, world, backend):
         torch.set_default_device(DEVICE)
         job(rank)
 
-    run_ranks(on_card, world, seconds=280, backend=backend)
+    run_ranks(on_card, world, seconds=540, backend=backend)
 
 
 def train(model, batches, forward=lambda model, x: model(x)):

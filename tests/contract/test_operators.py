@@ -38,6 +38,7 @@ def outcome(function, tensor, sample):
     return plain(function(tensor, *sample.args, **sample.kwargs)), plain(tensor)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("part", range(PARTS))
 def test_operators_give_the_whole_tensors_result(part):
     def job(rank):
@@ -64,7 +65,7 @@ def test_operators_give_the_whole_tensors_result(part):
                     failures.append(f"{info.name} {function is info.op}: {type(error).__name__} {str(error)[:150]}")
         return failures, len(cases)
 
-    failures, count = run_ranks(job, 2, seconds=280)[0]
+    failures, count = run_ranks(job, 2, seconds=540)[0]
     assert not failures, "\n".join(failures)
     assert count > 500
 

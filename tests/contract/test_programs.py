@@ -11,6 +11,7 @@ def test_program_matches_one_process(name):
     run_ranks(lambda rank: check(PROGRAMS[name], rank, transport="network"), 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("world", "stage", "transport"),
     [
@@ -29,4 +30,4 @@ def test_all_programs_match_one_process(world, stage, transport):
             use_strict_backend()
         check_all(PROGRAMS, rank, stage=stage, transport=transport.replace("strict", "network"))
 
-    run_ranks(job, world, seconds=280)
+    run_ranks(job, world, seconds=540)

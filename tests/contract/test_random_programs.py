@@ -1,5 +1,6 @@
 """Seeded property tests: random modules, routes and options against one process."""
 
+import pytest
 import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
@@ -38,6 +39,7 @@ routes = st.lists(st.tuples(st.integers(0, DEPTH - 1), st.sampled_from(list(VISI
 micro_batches = st.lists(routes, max_size=2)
 
 
+@pytest.mark.slow
 @settings(max_examples=25, deadline=None, derandomize=True, database=None, phases=[Phase.generate])
 @given(
     world=st.integers(2, MOST_RANKS),

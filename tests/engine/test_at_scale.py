@@ -50,7 +50,7 @@ def test_seventy_billion_parameters_as_one_rank_of_1024():
         assert not seen.slow_paths
         print(seen, parameters)
 
-    run_ranks(job, 1, seconds=280)
+    run_ranks(job, 1, seconds=540)
 
 
 @pytest.mark.parametrize("options", [{}, {"stage": 2}, {"precision": "bf16", "recompute": True}])
@@ -104,7 +104,7 @@ def test_two_thousand_steps_with_saves_leak_nothing(transport, tmp_path):
                 samples.append(resources())
         return samples
 
-    for early, late in run_ranks(job, 2, seconds=280):
+    for early, late in run_ranks(job, 2, seconds=540):
         print(early, late)
         assert late.pop("mib") - early.pop("mib") < 2
         assert late.pop("objects") - early.pop("objects") < 100

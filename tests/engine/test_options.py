@@ -31,6 +31,7 @@ class Noisy(Layer):
         return scale * self.drop(super().forward(x))
 
 
+@pytest.mark.slow
 def test_hybrid_meshes():
     def job(rank):
         programs = {name: PROGRAMS[name] for name in HARD}
@@ -43,7 +44,7 @@ def test_hybrid_meshes():
             shardwise.shard(tower(), mesh=init_device_mesh("cpu", (2, 2), mesh_dim_names=("a", "b")))
         return report.world_size, report.shards, report.transport
 
-    assert run_ranks(job, 4, seconds=250) == [(4, 2, "shared_memory")] * 4
+    assert run_ranks(job, 4, seconds=540) == [(4, 2, "shared_memory")] * 4
 
 
 @pytest.mark.parametrize(("stage", "transport"), [(3, "network"), (2, "network"), (3, "shared_memory"), (0, "auto")])

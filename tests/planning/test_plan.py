@@ -49,6 +49,7 @@ def test_peak_is_within_a_tenth_of_what_is_measured(build, stage_too):
     run_ranks(job, 2)
 
 
+@pytest.mark.slow
 def test_buffers_and_traffic_are_the_engines():
     world = 3
 

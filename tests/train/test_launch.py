@@ -48,6 +48,7 @@ def started(*arguments, **more):
                 kill(family(process))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_ctrl_c_saves_the_demo_and_leaves_nothing_behind(tmp_path):
     with started(sys.executable, "-m", "shardwise", "train", "--device", "cpu", cwd=tmp_path) as process:
@@ -88,6 +89,7 @@ def hosts():
         yield names
 
 
+@pytest.mark.slow
 def test_when_a_host_is_killed_the_job_ends_on_the_other_as_if_nothing_had_happened(hosts, tmp_path):
     model, data = tiny.save_llama(tmp_path / "llama"), tiny.save_pairs(tmp_path / "pairs.jsonl", 40)
     command = f"train --model {model} --data {data} --device cpu --dropout 0 --batch-size 5 --steps 60 --lr 0.001"
