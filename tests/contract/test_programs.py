@@ -1,6 +1,6 @@
 import pytest
 
-from tests.contract.parity import check, check_all
+from tests.contract.parity import Program, check, check_all
 from tests.contract.programs import PROGRAMS
 from tests.ranks import run_ranks
 from tests.strict import use_strict_backend
@@ -9,6 +9,20 @@ from tests.strict import use_strict_backend
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_program_matches_one_process(name):
     run_ranks(lambda rank: check(PROGRAMS[name], rank, transport="network"), 2)
+
+
+@pytest.mark.parametrize("transport", ["network", "shared_memory"])
+@pytest.mark.parametrize("world", [3, 6])
+def test_gradients_are_rounded_as_in_one_process(world, transport):
+    def update(run):
+        return [p.grad.full() if run.sharded else p.grad for p in run.model.parameters()]
+
+    def job(rank):
+        # Each rank's reference takes that rank's turn last, so only the last one's sums in order of rank.
+        tolerance = 0 if rank == world - 1 else 1e-6
+        check(Program(update=update, steps=1, tolerance=tolerance), rank, transport=transport)
+
+    run_ranks(job, world)
 
 
 @pytest.mark.slow

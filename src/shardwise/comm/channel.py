@@ -27,6 +27,23 @@ def accumulate(total: torch.Tensor, part: torch.Tensor, add: bool) -> None:
         total.copy_(part)
 
 
+def accumulate_all(total: torch.Tensor, parts: list[torch.Tensor], add: bool) -> None:
+    """`accumulate` each part in turn."""
+    if not add and len(parts) > 1 and parts[0].dtype == total.dtype:
+        torch.add(parts[0], parts[1], out=total)
+        parts, add = parts[2:], True
+    for part in parts:
+        accumulate(total, part, add)
+        add = True
+    if not add:
+        total.zero_()
+
+
+def stripe_length(chunk: int, ranks: int) -> int:
+    """On Gloo, a slice is reduced in a few stripes, so that the other ranks' terms need little room."""
+    return -(-chunk // min(ranks - 1, 4))
+
+
 class Channel:
     """The backend's own collectives, as NCCL wants them. With one rank there is no group."""
 
@@ -95,17 +112,19 @@ class PairwiseChannel(Channel):
         self._exchange(((parts[peer], peer) for peer in peers), ((parts[self.index], peer) for peer in peers))
 
     def reduce_scatter(self, total: torch.Tensor, whole: torch.Tensor, add: bool, scratch: Scratch) -> None:
-        parts = whole.view(self.size, -1)
-        for distance in range(1, self.size):
-            direct = not add and total.dtype == whole.dtype
-            received = total if direct else scratch(total.numel(), whole.dtype)
-            source, target = (self.index - distance) % self.size, (self.index + distance) % self.size
-            self._exchange([(received, source)], [(parts[target], target)])
-            if not direct:
-                accumulate(total, received, add)
-            add = True
-            del received  # Returns the scratch buffer for the next peer.
-        accumulate(total, parts[self.index], add)
+        """Sums in order of rank, so that an element's rounding does not depend on which rank owns it."""
+        parts, peers = whole.view(self.size, -1), [rank for rank in range(self.size) if rank != self.index]
+        if self.size == 2 and not add and total.dtype == whole.dtype:
+            self._exchange([(total, peers[0])], [(parts[peers[0]], peers[0])])
+            total.add_(parts[self.index])
+            return
+        length = stripe_length(total.numel(), self.size)
+        room = scratch(length * len(peers), whole.dtype).view(len(peers), length)
+        for stripe, columns in zip(total.split(length), parts.split(length, dim=1), strict=True):
+            terms = list(room[:, : stripe.numel()])
+            self._exchange(zip(terms, peers, strict=True), ((columns[peer], peer) for peer in peers))
+            terms.insert(self.index, columns[self.index])
+            accumulate_all(stripe, terms, add)
 
     def _exchange(
         self, receives: Iterable[tuple[torch.Tensor, int]], sends: Iterable[tuple[torch.Tensor, int]]

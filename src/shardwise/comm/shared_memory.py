@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from shardwise import _torch
-from shardwise.comm.channel import accumulate
+from shardwise.comm.channel import accumulate_all
 from shardwise.comm.grid import Grid
 from shardwise.comm.pool import Pool
 from shardwise.comm.transport import Allocator, Flat, Transport
@@ -99,14 +99,7 @@ class SharedMemory(Transport):
                 buffer = gradients if rank == grid.index else self._peer_buffer(rank, descriptor, nbytes).view(dtype)
                 assert buffer is not None
                 parts.append(buffer[grid.index * total.numel() : (grid.index + 1) * total.numel()])
-        if not add and len(parts) > 1 and dtype == total.dtype:
-            torch.add(parts.pop(0), parts.pop(0), out=total)
-            add = True
-        for part in parts:
-            accumulate(total, part, add)
-            add = True
-        if not add:
-            total.zero_()
+        accumulate_all(total, parts, add)
         self._swap(mine)  # Everyone has finished reading, so the buffer may be used again.
 
     def _swap(self, mine: tuple[int, int]) -> list[list[int]]:

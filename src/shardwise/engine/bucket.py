@@ -30,6 +30,11 @@ class Bucket:
         settings = self.sharding.settings
         self.compute_dtype = compute_dtype(settings.precision, dtype, exempt)
         self.reduce_dtype = reduce_dtype(settings.precision, dtype, exempt)
+        # Dividing by the number of ranks before the sum is free, and keeps 16 bits from overflowing. But only a power
+        # of two divides without rounding, so otherwise wide gradients are divided once, after it.
+        ranks = self.sharding.team.size
+        early = ranks.bit_count() == 1 or min(dtype.itemsize, self.reduce_dtype.itemsize) < 4
+        self._early_divisor, self._late_divisor = (ranks, 1) if early else (1, ranks)
         keep_whole = unit.resident and self.compute_dtype == dtype
         self.flat = self.sharding.transport.allocate(layout, dtype, keep_whole, settings.host_memory)
         self.name = self.sharding.team.mailbox.register(self)
@@ -50,18 +55,17 @@ class Bucket:
         return any(slot.is_trainable() for slot in self.slots.values())
 
     def stage(self, slot: "Slot", gradient: torch.Tensor) -> None:
-        """Dividing before the sum costs nothing here, and keeps a 16-bit sum from overflowing."""
         if self.staged is None:
             self.staged = self.sharding.transport.gradient_pool.lease(self.layout.numel, self.reduce_dtype)
-        target, ranks = slot.view_in(self.staged), self.sharding.team.size
+        target, divisor = slot.view_in(self.staged), self._early_divisor
         if gradient.device != target.device:
             gradient = gradient.to(target.device)
         if self._staged_slots >> slot.index & 1:
-            target.add_(gradient, alpha=1 / ranks)
+            target.add_(gradient, alpha=1 / divisor)
         elif gradient.element_size() >= target.element_size():
-            torch.div(gradient, ranks, out=target)
+            torch.div(gradient, divisor, out=target)
         else:
-            target.copy_(gradient).div_(ranks)
+            target.copy_(gradient).div_(divisor)
         self._staged_slots |= 1 << slot.index
         self.used |= 1 << slot.index
 
@@ -104,6 +108,8 @@ class Bucket:
                 self.sharding.traffic["averaged"] += total.nbytes
                 if total is not inbox:
                     inbox.copy_(total)
+            if self._late_divisor > 1:
+                inbox.div_(self._late_divisor)
             for index, slot in self.slots.items():
                 if used >> index & 1:
                     slot.deliver(inbox[slot.within_slice])

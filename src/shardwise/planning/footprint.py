@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from shardwise.comm.channel import stripe_length
 from shardwise.comm.pool import Pool
 from shardwise.layout import FlatLayout
 from shardwise.planning.offload import Offload
@@ -177,7 +178,8 @@ class Footprint:
         self.reduced += self._repeats * layout.numel * group.reduce.itemsize
         in_place = self._shards == 2 if self._setup.on_cpu else not self._setup.offload.state
         if not self._all_at_hand and not (in_place and not self._adds and group.reduce == group.stored):
-            self.gather_pool.lease(layout.chunk, group.reduce)  # to receive in
+            room = stripe_length(layout.chunk, self._shards) * (self._shards - 1)
+            self.gather_pool.lease(room if self._setup.on_cpu else layout.chunk, group.reduce)  # to receive in
 
     def _is_whole(self, group: Group) -> bool:
         """Whether the rank's shard is a slice of a whole buffer of its own."""
