@@ -1,9 +1,18 @@
-"""Small models whose sizes divide evenly by no number of ranks."""
+"""Small models whose sizes divide evenly by no number of ranks, and the config of a large one."""
 
 import torch
 from torch import nn
 
 WIDTH = 5
+LLAMA_70B = {
+    "model_type": "llama",
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+}
 
 
 class Layer(nn.Module):

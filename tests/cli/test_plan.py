@@ -3,16 +3,7 @@ import json
 import pytest
 
 from shardwise.cli import main
-
-LLAMA_70B = {
-    "model_type": "llama",
-    "hidden_size": 8192,
-    "intermediate_size": 28672,
-    "num_hidden_layers": 80,
-    "num_attention_heads": 64,
-    "num_key_value_heads": 8,
-    "vocab_size": 128256,
-}
+from tests.models import LLAMA_70B
 
 
 def run(path, *flags):

@@ -10,17 +10,8 @@ import transformers
 
 import shardwise
 from tests.fake_world import META, become_one_rank_of
-from tests.models import WIDTH, Layer, Tower, mean_square, tower
+from tests.models import LLAMA_70B, WIDTH, Layer, Tower, mean_square, tower
 from tests.ranks import run_ranks
-
-LLAMA_70B = {
-    "hidden_size": 8192,
-    "intermediate_size": 28672,
-    "num_hidden_layers": 80,
-    "num_attention_heads": 64,
-    "num_key_value_heads": 8,
-    "vocab_size": 128256,
-}
 
 
 @pytest.mark.slow
@@ -28,7 +19,7 @@ def test_seventy_billion_parameters_as_one_rank_of_1024():
     def job(rank):
         group = become_one_rank_of(1024)
         with META:
-            model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**LLAMA_70B))
+            model = transformers.LlamaForCausalLM(transformers.LlamaConfig.from_dict(LLAMA_70B))
             tokens, mask = torch.zeros(1, 2048, dtype=torch.int64), torch.ones(1, 1, 2048, 2048, dtype=torch.bool)
         inputs = {"input_ids": tokens, "labels": tokens, "attention_mask": mask, "use_cache": False}
         parameters = sum(parameter.numel() for parameter in model.parameters())
