@@ -22,8 +22,11 @@ class Placement(NamedTuple):
 
     def span(self, rank: int) -> tuple[int, int]:
         """The half-open range of the tensor's elements that `rank` owns."""
-        start = rank * self.chunk - self.offset
-        return min(max(start, 0), self.numel), min(max(start + self.chunk, 0), self.numel)
+        numel, offset, chunk = self
+        start, stop = rank * chunk - offset, (rank + 1) * chunk - offset
+        if stop <= 0 or start >= numel:
+            return (0, 0) if stop <= 0 else (numel, numel)
+        return start if start > 0 else 0, stop if stop < numel else numel
 
     def within_slice(self, rank: int) -> slice:
         """Where that range lies in the rank's own slice."""

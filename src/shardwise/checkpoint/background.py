@@ -17,8 +17,8 @@ import torch.distributed as dist
 
 from shardwise import _torch
 from shardwise.checkpoint.errors import CheckpointError
-from shardwise.checkpoint.ranks import Channel, Peers
-from shardwise.checkpoint.tensorfile import Payload
+from shardwise.checkpoint.ranks import Channel
+from shardwise.checkpoint.regions import Region
 from shardwise.comm.team import Team
 
 _ALIGNMENT = 64
@@ -44,6 +44,7 @@ class _Background:
     thread: threading.Thread | None = None
     future: _SaveFuture | None = None
     buffer: torch.Tensor | None = None
+    rooms: list[torch.Tensor] = field(default_factory=list)
     # Connecting is slow on many ranks, so a channel lasts as long as the process group.
     channels: weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], Channel]] = field(
         default_factory=weakref.WeakKeyDictionary
@@ -54,33 +55,54 @@ class _Background:
 _background = _Background()
 
 
-def copied(payloads: list[Payload]) -> list[Payload]:
-    """Copy the data into one buffer in host memory. It is kept, since touching new memory costs more than copying."""
-    sizes = [payload.nbytes + -payload.nbytes % _ALIGNMENT for payload in payloads]
-    sources = [payload.data() for payload in payloads]
-    with torch.inference_mode(False):
-        if _background.buffer is None or _background.buffer.numel() < sum(sizes):
-            _background.buffer = None
-            pinned = any(source.is_cuda for source in sources)
-            _background.buffer = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu", pin_memory=pinned)
-    rooms = _background.buffer[: sum(sizes)].split(sizes) if sizes else ()
-    copies = []
-    for payload, source, room in zip(payloads, sources, rooms, strict=True):
-        copy = room[: payload.nbytes].view(payload.dtype).view(source.shape)
-        copies.append(payload._replace(data=copy.copy_(source if source.is_cuda else source.cpu()).detach))
-    return copies
+def copy(tables: list[dict[Region, torch.Tensor]]) -> Future[None]:
+    """Replace each tensor by a copy in host memory. The result holds any error, which all ranks must hear of."""
+    outcome: Future[None] = Future()
+    try:
+        _copy([(table, region, source) for table in tables for region, source in table.items()])
+    except Exception as error:
+        outcome.set_exception(error)
+    else:
+        outcome.set_result(None)
+    return outcome
 
 
-def start(team: Team, job: Callable[[Peers], None]) -> Future[None]:
+def _copy(places: list[tuple[dict[Region, torch.Tensor], Region, torch.Tensor]]) -> None:
+    sources = [source for _, _, source in places]
+    for (table, region, source), room in zip(places, _rooms_for(sources), strict=True):
+        table[region] = room.copy_(source if source.is_cpu or source.is_cuda else source.cpu())
+
+
+def _rooms_for(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Views of one buffer. It is kept for the next save, since touching new memory costs more than copying."""
+    if [(t.dtype, t.shape) for t in tensors] != [(room.dtype, room.shape) for room in _background.rooms]:
+        _background.rooms = []
+        sizes = [tensor.nbytes + -tensor.nbytes % _ALIGNMENT for tensor in tensors]
+        with torch.inference_mode(False):
+            if _background.buffer is None or _background.buffer.numel() < sum(sizes):
+                _background.buffer = None
+                pinned = any(tensor.is_cuda for tensor in tensors)
+                _background.buffer = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu", pin_memory=pinned)
+            parts = zip(tensors, _background.buffer[: sum(sizes)].split(sizes), strict=True)
+            _background.rooms = [room[: t.nbytes].view(t.dtype).view(t.shape) for t, room in parts]
+    return _background.rooms
+
+
+def channel_for(team: Team) -> Channel:
+    """Every rank calls this."""
     channels = _background.channels.setdefault(dist.group.WORLD, {}) if team.size > 1 else {}
     if team.ranks not in channels:
         channels[team.ranks] = Channel(team)
-    channel, future = channels[team.ranks], _SaveFuture()
+    return channels[team.ranks]
+
+
+def start(job: Callable[[], None]) -> Future[None]:
+    future = _SaveFuture()
     future.set_running_or_notify_cancel()
 
     def run() -> None:
         try:
-            job(channel)
+            job()
         except BaseException as error:
             logging.getLogger("shardwise").error("a background save failed: %s", error)
             future.set_exception(error)

@@ -1,9 +1,10 @@
 """Save a checkpoint.
 
-1. The ranks describe what they hold, and so agree on who writes what.
-2. Each writes one file, under a name that no earlier save used.
-3. When all have, the manifest is written. This is the commit: it replaces the old one in a single step.
-4. Only then are the old files deleted.
+1. Each rank takes a snapshot of its state. A background save copies it, and leaves the other steps to a thread.
+2. The ranks describe what they hold, and so agree on who writes what.
+3. Each writes one file, under a name that no earlier save used.
+4. When all have, the manifest is written. This is the commit: it replaces the old one in a single step.
+5. Only then are the old files deleted.
 """
 
 import os
@@ -18,8 +19,9 @@ from shardwise.checkpoint import background
 from shardwise.checkpoint.entries import check_state
 from shardwise.checkpoint.errors import CheckpointError
 from shardwise.checkpoint.manifest import NAME, File, Manifest, Piece, data_name, is_ours
+from shardwise.checkpoint.merge import agree
 from shardwise.checkpoint.ranks import Peers, on_every_rank, team_for
-from shardwise.checkpoint.snapshot import Snapshot, merge
+from shardwise.checkpoint.snapshot import take_snapshot
 from shardwise.checkpoint.storage import Folder, Location, open_folder
 from shardwise.checkpoint.tensorfile import Payload, write_pieces
 from shardwise.checkpoint.values import Json
@@ -46,22 +48,24 @@ def save_then(path: Location, state: Mapping[str, Any], wait: bool, after: After
     folder = open_folder(path)
     doing = f"saving a checkpoint to {os.fspath(path).rstrip('/')}{'' if wait else ' in the background'}"
     with team_for(state) as team:
-        snapshots: list[Snapshot] = []
         on_every_rank(team, doing, background.finish)
-        on_every_rank(team, doing, lambda: snapshots.append(Snapshot(state, first_rank=team.rank == 0)))
-        descriptions = on_every_rank(team, doing, lambda: snapshots[0].describe(doing))
-        manifest, duties = merge(descriptions)
-        job = Job(folder, doing, descriptions[0]["token"], manifest, snapshots[0].payloads(duties[team.rank]), after)
+        snapshot = take_snapshot(team, doing, state)
         if wait:
-            job.run(team)
+            Job(folder, doing, *agree(team, doing, snapshot), after).run(team)
             return None
-        on_every_rank(team, doing, job.copy)
-        return background.start(team, job.run)
+        channel = background.channel_for(team)
+    copied = background.copy([held.shards for held in snapshot.tensors.values()])
+
+    def write() -> None:
+        on_every_rank(channel, doing, copied.result)
+        Job(folder, doing, *agree(channel, doing, snapshot), after).run(channel)
+
+    return background.start(write)
 
 
 @dataclass
 class Job:
-    """Steps 2 to 4."""
+    """Steps 3 to 5."""
 
     folder: Folder
     doing: str
@@ -70,9 +74,6 @@ class Job:
     payloads: list[Payload]
     after: AfterCommit | None = None
     _keeper: bool = False
-
-    def copy(self) -> None:
-        self.payloads = background.copied(self.payloads)
 
     def run(self, peers: Peers) -> None:
         name = data_name(self.token, peers.rank)

@@ -26,6 +26,8 @@ def is_dtensor(value: object) -> bool:
 
 
 def is_distributed(value: object) -> bool:
+    if type(value) is torch.Tensor:
+        return False
     return isinstance(value, ShardedTensor) or is_dtensor(value) or _torch.is_fsdp1_tensor(value)
 
 
@@ -60,6 +62,8 @@ def shards_of(tensor: torch.Tensor) -> list[Shard]:
     """Replicas give the same regions as each other."""
     if (own := pieces.piece_of(tensor)) is not None:
         return [Shard(Region(own.start, own.stop), own.data)] if own.stop > own.start else []
+    if not is_distributed(tensor):
+        return [Shard(Region(0, tensor.numel()), tensor.detach())] if tensor.numel() else []
     if _torch.is_fsdp1_tensor(tensor):
         boxes = [(Box(offsets, tuple(data.shape)), data) for offsets, data in _torch.fsdp1_shards(tensor)]
     elif is_dtensor(tensor):

@@ -1,61 +1,122 @@
-"""What one rank has to save, and how the ranks' accounts of it merge into one checkpoint."""
+"""What one rank has to save. Training waits for all that happens here, so the rest is left to `merge`."""
 
-import secrets
 from collections.abc import Hashable, Mapping
-from datetime import UTC, datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from shardwise.checkpoint import random_state
 from shardwise.checkpoint.bundles import stored_bundles
 from shardwise.checkpoint.entries import ModelView, OptimizerView, find_entries, kind_of, unwrap
-from shardwise.checkpoint.errors import CheckpointError
-from shardwise.checkpoint.manifest import Manifest, TensorRecord, checksum
-from shardwise.checkpoint.regions import Region, tiles
-from shardwise.checkpoint.shards import Shard, check_storable, identity, is_distributed, local_part, shards_of
-from shardwise.checkpoint.tensorfile import Payload, bytes_of
-from shardwise.checkpoint.values import Json, dtype_name, dtype_named, encode, leaves
+from shardwise.checkpoint.manifest import checksum
+from shardwise.checkpoint.ranks import on_every_rank
+from shardwise.checkpoint.regions import Region
+from shardwise.checkpoint.shards import check_storable, identity, is_distributed, local_part, shards_of
+from shardwise.checkpoint.tensorfile import bytes_of
+from shardwise.checkpoint.values import Json, dtype_name, encode, leaves
+from shardwise.comm.team import Team
 from shardwise.errors import UsageError
 from shardwise.tensor import ShardedTensor, pieces
 
+_CHEAPER_TO_COPY_THAN_TO_CLAIM = 4096  # bytes
 
-class Snapshot:
-    """One rank's state, as JSON and aliases of its tensors. Nothing is copied."""
+
+class Held(NamedTuple):
+    """What one rank has of a tensor."""
+
+    dtype: torch.dtype
+    shape: torch.Size
+    split: bool  # over ranks
+    digest: str | None  # of a plain tensor that may differ by rank
+    shards: dict[Region, torch.Tensor]
+
+
+class Snapshot(NamedTuple):
+    """One rank's state, as JSON and plain aliases of its tensors."""
+
+    state: Json
+    entries: dict[str, Json]
+    random: Json
+    tensors: dict[str, Held]
+
+
+def take_snapshot(team: Team, doing: str, state: Mapping[str, Any]) -> Snapshot:
+    """Every rank calls this. A shard that several have is left to the lowest, so that the others need not copy it."""
+    survey: _Survey
+    snapshot: Snapshot
+
+    def look() -> Json:
+        nonlocal survey
+        survey = _Survey(state, first_rank=team.rank == 0)
+        return survey.outline()
+
+    def claim() -> Json:
+        nonlocal snapshot
+        snapshot = survey.snapshot(team, doing)
+        return _claims(snapshot)
+
+    _check_agreement(on_every_rank(team, doing, look))
+    claims = on_every_rank(team, doing, claim)
+    first = {name: content for theirs in reversed(claims[: team.rank]) for name, content in theirs.items()}
+    if taken := {name for name, content in claims[team.rank].items() if first.get(name) == content}:
+        for key, held in snapshot.tensors.items():
+            for region in [region for region in held.shards if _name(key, region) in taken]:
+                del held.shards[region]
+    return snapshot
+
+
+def _check_agreement(outlines: list[Json]) -> None:
+    for rank, outline in enumerate(outlines):
+        if outline != outlines[0]:
+            raise UsageError(
+                f"every rank must save the same things, but rank 0 has {outlines[0]} and rank {rank} has {outline}"
+            )
+
+
+def _claims(snapshot: Snapshot) -> dict[str, str]:
+    """A name for each shard, and what tells it from another rank's of that name."""
+    return {
+        _name(key, region): f"{held.digest} {held.dtype} {held.shape}" if held.digest else ""
+        for key, held in snapshot.tensors.items()
+        for region, data in held.shards.items()
+        if held.digest or data.nbytes > _CHEAPER_TO_COPY_THAN_TO_CLAIM
+    }
+
+
+def _name(key: str, region: Region) -> str:
+    return f"{key} {region.start} {region.stop} {region.box}"
+
+
+class _Survey:
+    """A walk through the live state, which names each tensor once."""
 
     def __init__(self, state: Mapping[str, Any], *, first_rank: bool) -> None:
         self._first_rank = first_rank
         self._live = find_entries(state)
         self._models = {path: ModelView(value) for path, value in self._live.items() if kind_of(value) == "model"}
-        self._tensors: dict[str, torch.Tensor] = {}
+        self._held: dict[str, Held] = {}
+        self._others: dict[str, torch.Tensor] = {}  # Whether one needs a digest is known only at the end.
+        self._teams: dict[Team, ShardedTensor] = {}
         self._keys: dict[Hashable, str] = {}
         self._aliases: list[torch.Tensor] = []  # Kept alive, or their identities could be reused.
-        self._shards: dict[str, list[Shard]] = {}
         self._may_differ = {id(p) for view in self._models.values() for p in view.unsharded_parameters()}
         # Models go first, so that a weight is stored under its model's name wherever else it appears.
         paths = [*self._models, *(path for path in self._live if path not in self._models)]
         self._entries = {path: self._entry(path, self._live[path]) for path in paths}
         self._state = encode(state, "", self._entry_or_tensor)
 
-    def describe(self, doing: str) -> Json:
-        with pieces.together(doing, [local_part(tensor) for tensor in self._tensors.values()], edits=False):
-            self._shards = {key: shards_of(tensor) for key, tensor in self._tensors.items()}
-        return {
-            "token": secrets.token_hex(8),
-            "created": datetime.now(UTC).isoformat(timespec="seconds"),
-            "state": self._state,
-            "entries": self._entries,
-            "tensors": {key: self._describe_tensor(key, tensor) for key, tensor in self._tensors.items()},
-            "random": random_state.capture(),
-        }
+    def outline(self) -> list[str]:
+        entries = [f"{path} ({entry['kind']})" for path, entry in self._entries.items()]
+        return sorted([*entries, *(self._state.keys() - self._entries.keys())])
 
-    def payloads(self, duties: list[tuple[str, Region]]) -> list[Payload]:
-        payloads = []
-        for stored_key, region in duties:
-            key = stored_key.partition("@")[0]
-            tensor, data = self._tensors[key], dict(self._shards[key])[region]
-            payloads.append(Payload(stored_key, tensor.dtype, tuple(tensor.shape), region, data.detach))
-        return payloads
+    def snapshot(self, met: Team, doing: str) -> Snapshot:
+        """The ranks of `met` have just met, so their gradients are delivered. Other teams meet here."""
+        with pieces.together(doing, [one for team, one in self._teams.items() if team is not met], edits=False):
+            for key, tensor in self._others.items():
+                split = is_distributed(tensor)
+                digest = checksum(bytes_of(tensor)) if not split and id(tensor) in self._may_differ else None
+                self._held[key] = Held(tensor.dtype, tensor.shape, split, digest, dict(shards_of(tensor)))
+        return Snapshot(self._state, self._entries, random_state.capture(), self._held)
 
     def _entry(self, path: str, value: Any) -> Json:
         kind = kind_of(value)
@@ -84,113 +145,31 @@ class Snapshot:
     def _tensor(self, value: Any, path: str) -> Json | None:
         if not isinstance(value, torch.Tensor):
             return None
-        check_storable(value, path)
-        if isinstance(value, ShardedTensor) and pieces.piece_of(value) is None:
-            value = value.full()
-        key = self._keys.setdefault(identity(value), path)
-        self._tensors.setdefault(key, value)
-        self._aliases.append(value)
+        piece = pieces.piece_of(value)
+        key = self._other(value, path) if piece is None or piece.data.is_meta else self._ours(value, piece, path)
         return {"$tensor": key}
 
-    def _describe_tensor(self, key: str, tensor: torch.Tensor) -> Json:
-        fields = {
-            "dtype": dtype_name(tensor.dtype),
-            "shape": list(tensor.shape),
-            "regions": [shard.region.to_json() for shard in self._shards[key]],
-        }
-        if is_distributed(tensor):
-            return {**fields, "split": True}
-        return {**fields, "digest": checksum(bytes_of(tensor))} if id(tensor) in self._may_differ else fields
+    def _ours(self, tensor: Any, piece: pieces.Piece, path: str) -> str:
+        """Nearly all tensors come this way, so it is kept short."""
+        shards = {Region(piece.start, piece.stop): piece.data} if piece.stop > piece.start else {}
+        held = Held(tensor.dtype, tensor.shape, True, None, shards)
+        key = self._keys.setdefault((piece.identity, held.shape, held.dtype), path)
+        self._held.setdefault(key, held)
+        self._teams[pieces.team_of(tensor)] = tensor
+        self._aliases.append(tensor)
+        return key
+
+    def _other(self, tensor: torch.Tensor, path: str) -> str:
+        check_storable(tensor, path)
+        if isinstance(tensor, ShardedTensor):  # A view that reorders or drops elements.
+            tensor = tensor.full()
+        elif isinstance(part := local_part(tensor), ShardedTensor):
+            self._teams[pieces.team_of(part)] = part
+        key = self._keys.setdefault(identity(tensor), path)
+        self._others.setdefault(key, tensor)
+        self._aliases.append(tensor)
+        return key
 
 
 def _tensors_in(value: Any) -> list[torch.Tensor]:
     return [leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
-
-
-def merge(descriptions: list[Json]) -> tuple[Manifest, list[list[tuple[str, Region]]]]:
-    """The manifest, as yet without files or pieces, and the regions that each rank must write. Pure."""
-    first = descriptions[0]
-    _check_agreement(descriptions)
-    entries = {path: _merge_entry([each["entries"][path] for each in descriptions]) for path in first["entries"]}
-    random = [each["random"] for each in descriptions]
-    manifest = Manifest(len(descriptions), first["created"], [], {}, first["state"], entries, random)
-    duties: list[list[tuple[str, Region]]] = [[] for _ in descriptions]
-    trees = [[entry["state"], entry.get("by_rank")] for entry in entries.values()]
-    for key in _referenced([trees, first["state"]], {}):
-        holders = {rank: each["tensors"][key] for rank, each in enumerate(descriptions) if key in each["tensors"]}
-        for stored_key, copy in _copies(key, holders).items():
-            manifest.tensors[stored_key] = _assign(stored_key, copy, duties)
-    return manifest, duties
-
-
-def _check_agreement(descriptions: list[Json]) -> None:
-    def outline(description: Json) -> list[str]:
-        entries = [f"{path} ({entry['kind']})" for path, entry in description["entries"].items()]
-        return sorted([*entries, *(description["state"].keys() - description["entries"].keys())])
-
-    for rank, each in enumerate(descriptions):
-        if outline(each) != outline(descriptions[0]):
-            raise UsageError(
-                f"every rank must save the same things, but rank 0 has {outline(descriptions[0])} "
-                f"and rank {rank} has {outline(each)}"
-            )
-
-
-def _merge_entry(copies: list[Json]) -> Json:
-    """The stages of a pipeline hold different keys, so models and optimizers are the union over ranks."""
-    first, states = copies[0], [copy["state"] for copy in copies]
-    if first["kind"] == "model":
-        return {**first, "state": _union(states)}
-    if first["kind"] == "optimizer":
-        groups: dict[tuple[Any, ...], Json] = {}
-        for state in states:
-            for index, group in enumerate(state["param_groups"]):
-                groups.setdefault((index, *group["params"]), group)
-        ordered = [groups[key] for key in sorted(groups, key=lambda key: key[0])]
-        merged = {**states[0], "state": _union([state["state"] for state in states]), "param_groups": ordered}
-        return {**first, "parameters": _union([copy["parameters"] for copy in copies]), "state": merged}
-    by_rank = {str(rank): state for rank, state in enumerate(states) if state != states[0]}
-    return {**first, "by_rank": by_rank} if by_rank else first
-
-
-def _union(mappings: list[dict[str, Json]]) -> dict[str, Json]:
-    union: dict[str, Json] = {}
-    for mapping in mappings:
-        for key, value in mapping.items():
-            union.setdefault(key, value)
-    return union
-
-
-def _referenced(tree: Json, keys: dict[str, None]) -> dict[str, None]:
-    if isinstance(tree, dict) and "$tensor" in tree:
-        keys[tree["$tensor"]] = None
-    elif isinstance(tree, dict | list):
-        for item in tree.values() if isinstance(tree, dict) else tree:
-            _referenced(item, keys)
-    return keys
-
-
-def _copies(key: str, holders: dict[int, Json]) -> dict[str, dict[int, Json]]:
-    """The ranks whose data make up the tensor, and each plain copy that differs where that is allowed."""
-    lowest, first = next(iter(holders.items()))
-    if first.get("split"):
-        return {key: holders}
-    differing = {f"{key}@{rank}": {rank: own} for rank, own in holders.items() if "digest" in own and own != first}
-    return {key: {lowest: first}, **differing}
-
-
-def _assign(key: str, holders: dict[int, Json], duties: list[list[tuple[str, Region]]]) -> TensorRecord:
-    """Give each region to the lowest rank that holds it."""
-    first = next(iter(holders.values()))
-    record = TensorRecord(dtype_named(first["dtype"]), tuple(first["shape"]))
-    writers: dict[Region, int] = {}
-    for rank, fields in holders.items():
-        if (fields["dtype"], fields["shape"]) != (first["dtype"], first["shape"]):
-            raise UsageError(f"{key} has another shape or dtype on rank {rank} than on the ranks before it")
-        for region in fields["regions"]:
-            writers.setdefault(Region.from_json(region), rank)
-    if not tiles(record.shape, writers):
-        raise CheckpointError(f"the ranks that are saving do not hold each element of {key} once between them")
-    for region, rank in writers.items():
-        duties[rank].append((key, region))
-    return record

@@ -17,6 +17,7 @@ Json = Any
 MAX_DEPTH = 32
 
 _RESERVED = re.compile("[%/@#]")
+_AS_IN_JSON = frozenset({str, int, bool, type(None)})
 
 
 class Stored(NamedTuple):
@@ -31,7 +32,9 @@ _LEAVES, _SEQUENCES = (Stored, str, int, float, torch.Tensor), (list, tuple, deq
 
 def join(path: str, key: Any) -> str:
     """The path of the item `key` of the container at `path`."""
-    name = _RESERVED.sub(lambda found: f"%{ord(found[0]):02X}", key if isinstance(key, str) else f"[{key}]")
+    name = key if isinstance(key, str) else f"[{key}]"
+    if _RESERVED.search(name):
+        name = _RESERVED.sub(lambda found: f"%{ord(found[0]):02X}", name)
     return f"{path}/{name}" if path else name
 
 
@@ -48,7 +51,7 @@ def dtype_named(name: str) -> torch.dtype:
 
 def encode(value: Any, path: str, special: Callable[[Any, str], Json | None], depth: int = 0) -> Json:
     """`special(value, path)` encodes tensors and whatever else the caller knows, and gives None for the rest."""
-    if type(value) in (str, int, bool, type(None)):
+    if type(value) in _AS_IN_JSON:
         return value
     if depth > MAX_DEPTH:
         raise UsageError(f"cannot save {path}: it is nested more than {MAX_DEPTH} deep, or contains itself")
@@ -56,7 +59,7 @@ def encode(value: Any, path: str, special: Callable[[Any, str], Json | None], de
         return known
 
     def item(key: Any, value: Any) -> Json:
-        return encode(value, join(path, key), special, depth + 1)
+        return value if type(value) in _AS_IN_JSON else encode(value, join(path, key), special, depth + 1)
 
     if isinstance(value, Mapping):
         if not isinstance(value, Counter) and all(type(key) is str for key in value):

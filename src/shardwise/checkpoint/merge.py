@@ -1,0 +1,140 @@
+"""How the ranks' snapshots merge into one checkpoint, and who writes what."""
+
+import json
+import secrets
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+from shardwise.checkpoint.errors import CheckpointError
+from shardwise.checkpoint.manifest import Manifest, TensorRecord, checksum
+from shardwise.checkpoint.ranks import Peers, on_every_rank
+from shardwise.checkpoint.regions import Region, tiles
+from shardwise.checkpoint.snapshot import Snapshot
+from shardwise.checkpoint.tensorfile import Payload
+from shardwise.checkpoint.values import Json, dtype_name, dtype_named
+from shardwise.errors import UsageError
+
+Duties = list[tuple[str, Region]]
+
+
+class _Form(NamedTuple):
+    """What a rank says of a tensor, besides which regions it has."""
+
+    dtype: str
+    shape: list[int]
+    split: bool
+    digest: str | None
+
+
+def agree(peers: Peers, doing: str, snapshot: Snapshot) -> tuple[str, Manifest, list[Payload]]:
+    """The save's token, its manifest as yet without files or pieces, and what this rank must write."""
+    descriptions = _share_without_repeats(peers, doing, _describe(snapshot))
+    manifest, duties = _merge(descriptions)
+    payloads = []
+    for stored_key, region in duties[peers.rank]:
+        held = snapshot.tensors[stored_key.partition("@")[0]]
+        payloads.append(Payload(stored_key, held.dtype, tuple(held.shape), region, held.shards[region].detach))
+    return descriptions[0]["token"], manifest, payloads
+
+
+def _describe(snapshot: Snapshot) -> dict[str, Json]:
+    tensors = snapshot.tensors.items()
+    return {
+        "token": secrets.token_hex(8),
+        "created": datetime.now(UTC).isoformat(timespec="seconds"),
+        "state": snapshot.state,
+        "entries": snapshot.entries,
+        "forms": {key: _Form(dtype_name(held.dtype), [*held.shape], held.split, held.digest) for key, held in tensors},
+        "regions": {key: [region.to_json() for region in held.shards] for key, held in tensors if held.shards},
+        "random": snapshot.random,
+    }
+
+
+def _share_without_repeats(peers: Peers, doing: str, parts: dict[str, Json]) -> list[dict[str, Json]]:
+    """Every rank's parts. The largest are alike on most ranks, so only the first rank that has a part sends it."""
+    texts = {name: json.dumps(part) for name, part in parts.items()}
+    mine = {name: checksum(text.encode()) for name, text in texts.items()}
+    lists = on_every_rank(peers, doing, lambda: mine)
+    earlier = {digest for each in lists[: peers.rank] for digest in each.values()}
+    sent = on_every_rank(peers, doing, lambda: {d: texts[name] for name, d in mine.items() if d not in earlier})
+    values = {digest: json.loads(text) for each in sent for digest, text in each.items()}
+    return [{name: values[digest] for name, digest in each.items()} for each in lists]
+
+
+def _merge(descriptions: list[Json]) -> tuple[Manifest, list[Duties]]:
+    first = descriptions[0]
+    entries = {path: _merge_entry([each["entries"][path] for each in descriptions]) for path in first["entries"]}
+    random = [each["random"] for each in descriptions]
+    manifest = Manifest(len(descriptions), first["created"], [], {}, first["state"], entries, random)
+    duties: list[Duties] = [[] for _ in descriptions]
+    trees = [[entry["state"], entry.get("by_rank")] for entry in entries.values()]
+    for key in _referenced([trees, first["state"]], {}):
+        forms = {rank: _Form(*each["forms"][key]) for rank, each in enumerate(descriptions) if key in each["forms"]}
+        for stored_key, holders in _copies(key, forms).items():
+            record = manifest.tensors[stored_key] = _record(stored_key, holders)
+            # Each region goes to the first holder that has it.
+            writers: dict[Region, int] = {}
+            for rank in holders:
+                for region in descriptions[rank]["regions"].get(key, ()):
+                    writers.setdefault(Region.from_json(region), rank)
+            if not tiles(record.shape, writers):
+                raise CheckpointError(f"the ranks that are saving do not hold each element of {key} once between them")
+            for region, rank in writers.items():
+                duties[rank].append((stored_key, region))
+    return manifest, duties
+
+
+def _merge_entry(copies: list[Json]) -> Json:
+    """The stages of a pipeline hold different keys, so models and optimizers are the union over ranks."""
+    first, states = copies[0], [copy["state"] for copy in copies]
+    if first["kind"] == "model":
+        return {**first, "state": _union(states)}
+    if first["kind"] == "optimizer":
+        groups: dict[tuple[Any, ...], Json] = {}
+        for state in states:
+            for index, group in enumerate(state["param_groups"]):
+                groups.setdefault((index, *group["params"]), group)
+        ordered = [groups[key] for key in sorted(groups, key=lambda key: key[0])]
+        merged = {**states[0], "state": _union([state["state"] for state in states]), "param_groups": ordered}
+        return {**first, "parameters": _union([copy["parameters"] for copy in copies]), "state": merged}
+    by_rank = {str(rank): state for rank, state in enumerate(states) if state != states[0]}
+    return {**first, "by_rank": by_rank} if by_rank else first
+
+
+def _union(mappings: list[dict[str, Json]]) -> dict[str, Json]:
+    union: dict[str, Json] = {}
+    for mapping in mappings:
+        for key, value in mapping.items():
+            union.setdefault(key, value)
+    return union
+
+
+def _referenced(tree: Json, keys: dict[str, None]) -> dict[str, None]:
+    if isinstance(tree, dict) and "$tensor" in tree:
+        keys[tree["$tensor"]] = None
+    elif isinstance(tree, dict | list):
+        for item in tree.values() if isinstance(tree, dict) else tree:
+            _referenced(item, keys)
+    return keys
+
+
+def _copies(key: str, forms: dict[int, _Form]) -> dict[str, dict[int, _Form]]:
+    """The ranks whose data make up the tensor, and each plain copy that differs where that is allowed."""
+    lowest, first = next(iter(forms.items()))
+    if first.split:
+        return {key: forms}
+    copies = {key: {lowest: first}}
+    lowest_alike: dict[str, int] = {}
+    for rank, own in forms.items():
+        if own.digest and own != first:
+            # A rank may have left its data to a lower one that has the same.
+            copies[f"{key}@{rank}"] = {rank: own, lowest_alike.setdefault(repr(own), rank): own}
+    return copies
+
+
+def _record(key: str, holders: dict[int, _Form]) -> TensorRecord:
+    first = next(iter(holders.values()))
+    for rank, form in holders.items():
+        if (form.dtype, form.shape) != (first.dtype, first.shape):
+            raise UsageError(f"{key} has another shape or dtype on rank {rank} than on the ranks before it")
+    return TensorRecord(dtype_named(first.dtype), tuple(first.shape))
