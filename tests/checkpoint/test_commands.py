@@ -164,7 +164,13 @@ def test_from_olmo_core(tmp_path, run):
     assert "only plain data is unpickled" in run("convert", tmp_path / "code", tmp_path / "ours", status=1)
     metadata = tmp_path / "olmo" / "model" / "metadata.json"
     text = metadata.read_text()
-    for old, new, message in [("[[1, 2]]", "[[0, 1]]", "do not cover"), ("rank_1", "../rank_1", "points outside")]:
+    edits = [
+        ("[[1, 2]]", "[[0, 1]]", "do not cover"),
+        ("rank_1", "../rank_1", "points outside"),
+        ("rank_1", "rank_2", "rank_2.safetensors is missing"),
+        ("F32", "I32", "of torch.float32, not"),
+    ]
+    for old, new, message in edits:
         metadata.write_text(text.replace(old, new))
         assert message in run("convert", tmp_path / "olmo", tmp_path / "ours", status=1)
     run("verify", tmp_path / "ours")

@@ -13,8 +13,8 @@ from shardwise.checkpoint.tensorfile import CODES, bytes_of
 from shardwise.engine.start import Source
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+DTYPES: dict[str, torch.dtype] = {code: getattr(torch, name) for name, code in CODES.items()}
 
-_DTYPES: dict[str, torch.dtype] = {code: getattr(torch, name) for name, code in CODES.items()}
 _LARGEST_HEADER = 100_000_000  # the format's own limit
 _BYTES_AT_ONCE = 16 * 2**20
 _MALFORMED = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
@@ -52,7 +52,7 @@ def read_header(folder: Folder, name: str) -> dict[str, Source]:
 
 
 def _source(folder: Folder, name: str, key: str, field: Any, data_start: int, size: int) -> Source:
-    if (dtype := _DTYPES.get(field["dtype"])) is None:
+    if (dtype := DTYPES.get(field["dtype"])) is None:
         raise CheckpointError(f"{key} in {folder.url(name)} has the dtype {field['dtype']}, which cannot be read")
     shape, (begin, end) = tuple(field["shape"]), field["data_offsets"]
     whole_numbers = all(type(number) is int and number >= 0 for number in (*shape, begin, end))

@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,12 +14,13 @@ import torch
 from shardwise.checkpoint.errors import DamagedError
 from shardwise.checkpoint.foreign.rewrite import Unread
 from shardwise.checkpoint.manifest import is_plain_name
+from shardwise.checkpoint.safetensors_reader import DTYPES, read_header
 from shardwise.checkpoint.storage import Folder
-from shardwise.checkpoint.tensorfile import CODES, bytes_of
-from shardwise.checkpoint.values import Json, dtype_named
+from shardwise.checkpoint.tensorfile import bytes_of
+from shardwise.checkpoint.values import Json
+from shardwise.engine.start import Source
 
 METADATA = "metadata.json"
-_DTYPES = {code: dtype_named(name) for name, code in CODES.items()}
 
 
 class _DataOnly(pickle.Unpickler):
@@ -58,19 +60,19 @@ def _optimizer(tensors: dict[str, Unread]) -> dict[str, Any]:
 class _Part:
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
-        self._headers: dict[str, tuple[int, Json]] = {}
+        self._headers: dict[str, dict[str, Source]] = {}
 
     def tensors(self) -> dict[str, Unread]:
         with _as_damage(self._folder.url(METADATA)):
             records = json.loads(self._folder.read(METADATA))["tensors"]
             return {
-                key: Unread(_DTYPES[record["dtype"]], tuple(record["shape"]), partial(self._assemble, key, record))
+                key: Unread(DTYPES[record["dtype"]], tuple(record["shape"]), partial(self._assemble, key, record))
                 for key, record in records.items()
             }
 
     def _assemble(self, key: str, record: Json) -> torch.Tensor:
         with _as_damage(f"{key} in {self._folder}"):
-            tensor = torch.empty(record["shape"], dtype=_DTYPES[record["dtype"]])
+            tensor = torch.empty(record["shape"], dtype=DTYPES[record["dtype"]])
             covered = torch.zeros(record["shape"], dtype=torch.bool)
             for name, spec in _specs(record).items():
                 targets = _windows(tensor, spec)
@@ -87,21 +89,12 @@ class _Part:
         if not is_plain_name(name):
             raise ValueError(f"the file name {name!r} points outside the checkpoint's folder")
         if name not in self._headers:
-            length = int.from_bytes(self._fill(name, 0, bytearray(8)), "little")
-            if length > self._folder.size(name):
-                raise ValueError(f"the header of {name} is longer than the file")
-            self._headers[name] = 8 + length, json.loads(self._fill(name, 8, bytearray(length)))
-        base, header = self._headers[name]
-        start, stop = header[key]["data_offsets"]
-        if stop - start != data.nbytes:
-            raise ValueError(f"{name} holds {stop - start} bytes of it, not {data.nbytes}")
-        self._fill(name, base + start, bytes_of(data))
+            self._headers[name] = read_header(self._folder, name)
+        stored = self._headers[name][key]
+        if (stored.dtype, numel := math.prod(stored.shape)) != (data.dtype, data.numel()):
+            raise ValueError(f"{name} holds {numel} elements of {stored.dtype}, not {data.numel()} of {data.dtype}")
+        stored.read(0, data)
         return data
-
-    def _fill(self, name: str, offset: int, buffer: Any) -> Any:
-        if self._folder.read_into(name, offset, memoryview(buffer)) != len(buffer):
-            raise ValueError(f"{name} is truncated")
-        return buffer
 
 
 def _specs(record: Json) -> dict[str, Json]:
