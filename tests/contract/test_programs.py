@@ -1,5 +1,6 @@
 import pytest
 
+from shardwise.engine import build
 from tests.contract.parity import Program, check, check_all
 from tests.contract.programs import PROGRAMS
 from tests.ranks import run_ranks
@@ -45,3 +46,12 @@ def test_all_programs_match_one_process(world, stage, transport):
         check_all(PROGRAMS, rank, stage=stage, transport=transport.replace("strict", "network"))
 
     run_ranks(job, world, seconds=540)
+
+
+@pytest.mark.slow
+def test_all_programs_match_one_process_when_a_unit_stays_gathered():
+    def job(rank):
+        build.outsized_unit = lambda plans, precision, offloaded: 1 % len(plans)
+        check_all(PROGRAMS, rank, transport="network")
+
+    run_ranks(job, 2, seconds=540)

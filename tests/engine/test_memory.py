@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint_sequential
 
 import shardwise
+from tests.contract.parity import Program, check
 from tests.models import Layer, mean_square, tower
 from tests.ranks import run_ranks
 
@@ -76,6 +77,43 @@ def test_each_rank_holds_its_share(transport):
         assert (report.slow_paths, report.tape_misses) == ((), 0)
     mean = sum(measured for _, measured, _ in results) / 3
     assert share <= mean <= (4 * share if transport == "network" else share) + results[0][2].buffer_bytes * 1.05
+
+
+def tied():
+    model = nn.Sequential(nn.Embedding(4000, WIDTH), *stack()[:3], nn.Linear(WIDTH, 4000, bias=False))
+    model[-1].weight = model[0].weight
+    return model
+
+
+@pytest.mark.parametrize("transport", ["network", "shared_memory"])
+def test_an_outsized_unit_is_held_once_and_gathered_once_a_step(transport):
+    table, tokens = 4 * 4000 * WIDTH, torch.arange(6)
+    options = {"units": [nn.Embedding, nn.Linear], "transport": transport, "device": "cpu"}
+
+    def loss(run):
+        return run.model(torch.randint(4000, (3,))).square().mean() / WIDTH
+
+    def job(rank):
+        planned = shardwise.plan(tied(), world_size=3, inputs=tokens, **options).choice(3)
+        model = shardwise.shard(tied(), **options)
+        copied = shardwise.report(copy.deepcopy(model))
+        optimizer = torch.optim.SGD(model.parameters())
+        with torch.no_grad():
+            model(tokens)
+        reading = shardwise.report(model)
+        for _ in range(2):
+            before = shardwise.report(model)
+            model(tokens).sum().backward()
+            optimizer.step()
+        gathered = shardwise.report(model).gathered_bytes - before.gathered_bytes
+        assert (planned.weight_bytes, planned.gathered_bytes) == (reading.weight_bytes, gathered)
+        assert copied.weight_bytes == pytest.approx(table / 3 + UNIT_BYTES, rel=0.001)
+        if transport == "network":
+            assert reading.weight_bytes + reading.buffer_bytes == pytest.approx(table + 3 * UNIT_BYTES, rel=0.001)
+            assert gathered == pytest.approx(table + 6 * UNIT_BYTES, rel=0.001)
+        check(Program(build=tied, loss=loss, options=options), rank)
+
+    run_ranks(job, 3)
 
 
 def test_checkpointing_across_units_keeps_no_more_weights():

@@ -12,6 +12,8 @@ import torch
 
 from shardwise import _torch
 
+LOOSEST_FIT = 2  # A small request must not take the large buffer that its own unit will want next.
+
 
 class Pool:
     def __init__(self, allocate: Callable[[int], torch.Tensor]) -> None:
@@ -34,8 +36,7 @@ class Pool:
 
     def _free_buffer(self, nbytes: int) -> torch.Tensor:
         for buffer, holders_when_free in self._buffers:
-            # A small request must not take the large buffer that its own unit will want next.
-            if nbytes <= buffer.numel() <= 2 * nbytes and _torch.storage_holders(buffer) == holders_when_free:
+            if nbytes <= buffer.numel() <= LOOSEST_FIT * nbytes and _torch.storage_holders(buffer) == holders_when_free:
                 return buffer
         buffer = self._allocate(nbytes)
         buffer.untyped_storage()  # The first such call adds a holder for good, so it must come before the count.

@@ -14,7 +14,7 @@ from shardwise.engine.sharding import Sharding
 from shardwise.engine.unit import Unit
 from shardwise.layout import FlatLayout
 from shardwise.planning.precision import exempt_parameters, sort_into_buckets
-from shardwise.planning.units import UnitPlan
+from shardwise.planning.units import UnitPlan, outsized_unit
 from shardwise.tensor.parameter import shard_in_place
 
 # Writes this rank's slice of a bucket, given its parameters in the order of its slots. Every rank calls it.
@@ -34,10 +34,12 @@ def fill_from_first_rank(bucket: Bucket, parameters: list[nn.Parameter]) -> None
 def shard_parameters(model: nn.Module, plans: list[UnitPlan], sharding: Sharding, claim: Claim, fill: Fill) -> None:
     """Every rank calls this, inside a section."""
     order = {parameter: index for index, parameter in enumerate(model.parameters())}
-    exempt = exempt_parameters(model) if sharding.settings.precision.compute is not None else set()
+    settings = sharding.settings
+    exempt = exempt_parameters(model) if settings.precision.compute is not None else set()
+    outsized = outsized_unit(plans, settings.precision, offloaded=settings.host_memory is not None)
     unit_of: dict[nn.Parameter, Unit] = {}
-    for plan in plans:
-        unit = Unit(sharding, plan.name, resident=sharding.settings.stage < 3)
+    for index, plan in enumerate(plans):
+        unit = Unit(sharding, plan.name, resident=settings.stage < 3 or index == outsized)
         unit_of.update(dict.fromkeys(plan.parameters.values(), unit))
         for (dtype, is_exempt, _), members in sort_into_buckets(plan.parameters, exempt).items():
             layout = FlatLayout.of([p.numel() for p in members.values()], dtype.itemsize, sharding.grid.shards)

@@ -56,7 +56,7 @@ class Unit:
                 if id(old) not in memo:
                     memo[id(old)] = Sharding.create(old.transport, old.settings, old.runner)
                 sharding, claim = memo[id(old)]
-                unit = Unit(sharding, self.label, self.resident)
+                unit = Unit(sharding, self.label, resident=sharding.settings.stage < 3)  # A copy may never be run.
                 shards = {}
                 for bucket in self.buckets:
                     unit.buckets.append(copy := Bucket(unit, bucket.layout, bucket.dtype, bucket.exempt))

@@ -68,8 +68,10 @@ def groups_of(model: nn.Module, parts: Partition, precision: Precision) -> list[
 class Footprint:
     """For one stage, and the units that stay gathered."""
 
-    def __init__(self, groups: Sequence[Group], setup: Setup, stage: int, resident: Collection[int]) -> None:
-        self._setup, self._stage, self._resident = setup, stage, resident
+    def __init__(
+        self, groups: Sequence[Group], setup: Setup, stage: int, resident: Collection[int], outsized: int | None
+    ) -> None:
+        self._setup, self._stage, self._resident, self._outsized = setup, stage, resident, outsized
         self._shards = setup.shards if stage else 1
         self._all_at_hand = self._shards == 1 or setup.shared_memory
         self._buckets = [(g, FlatLayout.of([*g.numels.values()], g.stored.itemsize, self._shards)) for g in groups]
@@ -161,7 +163,7 @@ class Footprint:
                 buffers.append(self.gather_pool.lease(layout.numel, group.compute))
             if not self._all_at_hand:
                 self.gathered += self._repeats * layout.numel * group.compute.itemsize
-        if self._stage < 3 or unit in self._resident:
+        if self._stage < 3 or unit in self._resident or unit == self._outsized:
             self._kept[unit] = buffers
         return buffers
 
@@ -185,7 +187,7 @@ class Footprint:
         """Whether the rank's shard is a slice of a whole buffer of its own."""
         if self._setup.offload.state or (self._setup.shared_memory and self._shards > 1):
             return False
-        return self._shards == 1 or (self._stage < 3 and group.compute == group.stored)
+        return self._shards == 1 or group.unit == self._outsized or (self._stage < 3 and group.compute == group.stored)
 
 
 def _needs(events: list[Event]) -> dict[int, int]:

@@ -9,7 +9,7 @@ from torch import nn
 from shardwise.planning.footprint import Footprint, Setup, groups_of, optimizer_bytes
 from shardwise.planning.sizes import show_size
 from shardwise.planning.trace import Batch, Shadow, Trace, guess_trace
-from shardwise.planning.units import Partition
+from shardwise.planning.units import Partition, outsized_unit
 
 _MOST_RANKS = 1 << 16
 
@@ -55,6 +55,7 @@ class Planner:
         """`blocks` are the modules that may be recomputed, in the order in which they are chosen."""
         self.setup, self.blocks, self.units = setup, len(blocks), len(parts.units)
         self._groups = groups_of(model, parts, setup.precision)
+        self._outsized = outsized_unit(parts.units, setup.precision, offloaded=bool(setup.offload.state))
         self._guess = guess_trace(model, parts)
         self._rehearsal: tuple[Shadow, Batch] | None = None
         self._traces: dict[int, Trace] = {}
@@ -77,7 +78,7 @@ class Planner:
     def estimate(self, stage: int, recomputed: int, kept: int = 0, setup: Setup | None = None) -> Choice:
         """At stage 3, `kept` units stay gathered."""
         setup, trace = setup or self.setup, self._trace(recomputed)
-        footprint = Footprint(self._groups, setup, stage, self.kept_units(kept))
+        footprint = Footprint(self._groups, setup, stage, self.kept_units(kept), self._outsized)
         footprint.step(self._guess)  # The first step follows the engine's guess, and its buffers stay.
         footprint.step(trace)
         state = [footprint.weights, footprint.gradient_shards, footprint.optimizer]

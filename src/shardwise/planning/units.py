@@ -4,13 +4,15 @@ A unit's module has all its parameters whole while it runs, except those of unit
 always one, and takes what is left.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from torch import nn
 
 from shardwise import _torch
+from shardwise.comm.pool import LOOSEST_FIT
 from shardwise.errors import UsageError
+from shardwise.planning.precision import Precision
 from shardwise.planning.selectors import Selectors, select_modules
 
 Units = Selectors | int | None
@@ -18,6 +20,7 @@ Units = Selectors | int | None
 # Below this many parameters, a message costs more in latency than in bytes.
 WORTH_A_MESSAGE = 1 << 19
 _NEVER_SPLIT_BELOW = 16 * WORTH_A_MESSAGE
+_BYTES_WORTH_SAVING = 4 * 2**20
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
@@ -79,6 +82,19 @@ def partition(model: nn.Module, units: Units, ignored: Collection[nn.Parameter] 
         for groups, parameters in by_users.items()
     ]
     return Partition(modules, plans, gathers)
+
+
+def outsized_unit(units: Sequence[UnitPlan], precision: Precision, offloaded: bool) -> int | None:
+    """The unit that is too large to share a pooled buffer with any other, as a tied embedding often is.
+
+    Its buffer would be its alone, so it may as well stay gathered there. The rank's shard is then a slice of that
+    buffer, and takes no memory of its own, unless it has to be in another dtype or place.
+    """
+    if len(units) < 2 or precision.compute is not None or offloaded:
+        return None
+    sizes = [sum(parameter.nbytes for parameter in unit.parameters.values()) for unit in units]
+    *_, second, first = sorted(sizes)
+    return sizes.index(first) if first > max(LOOSEST_FIT * second, _BYTES_WORTH_SAVING) else None
 
 
 def _automatic(model: nn.Module) -> list[nn.Module]:
