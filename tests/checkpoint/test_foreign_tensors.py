@@ -86,7 +86,11 @@ def test_a_job_moves_there_and_back(tmp_path, wraps, world):
         shardwise.load(folder / "on", live)
         assert_same(contents(live), contents(plain), wrap.__name__, atol=1e-5)
         assert_same(load_file(folder / "export" / "model.safetensors"), live["model"].state_dict())
-        if wrap not in (fsdp1, fsdp1_flat):  # FSDP1's state dict unties weights.
+        counters = [state["step"] for state in live["optimizer"].state.values()]
+        assert len({counter.data_ptr() for counter in counters}) == len(counters)
+        if wrap is fsdp1_flat:  # It has one step counter for each flat parameter, not for each weight.
+            assert 0 <= sizes(tmp_path / "plain") - sizes(folder / "same") < 4 * len(counters)
+        else:
             assert sizes(folder / "same") == sizes(tmp_path / "plain")
 
 

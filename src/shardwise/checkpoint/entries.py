@@ -105,6 +105,8 @@ class ModelView:
                 self._raw = module.state_dict()
         self._modules = dict(module.named_modules(remove_duplicate=False))
         self.state: dict[str, Any] = {self._plain(key): value for key, value in self._raw.items()}
+        if self.is_fsdp1:
+            self._tie_again()
 
     @cached_property
     def parameter_names(self) -> dict[int, str]:
@@ -137,6 +139,15 @@ class ModelView:
                 self.module.load_state_dict(self._raw, strict=False)
         else:
             self.module.load_state_dict(self._raw, strict=False)
+
+    def _tie_again(self) -> None:
+        """FSDP1's state dict has a copy of a tied weight under each name. Its modules still share one attribute."""
+        owners = {self._plain(f"{path}.").rstrip("."): module for path, module in self._modules.items()}
+        first: dict[int, Any] = {}
+        for key, value in self.state.items():
+            path, _, name = key.rpartition(".")
+            if isinstance(live := getattr(owners.get(path), name, None), torch.Tensor):
+                self.state[key] = first.setdefault(id(live), value)
 
     def _plain(self, key: str) -> str:
         if not _WRAPPING_NAME.search(key):
