@@ -272,6 +272,17 @@ def local_tensor(dtensor: Any) -> torch.Tensor:
     return cast(torch.Tensor, dtensor._local_tensor)
 
 
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether a subclass answers for the tensor's values, which then need not be in its own memory."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def is_collective_result(tensor: torch.Tensor) -> bool:
+    """A wrapper that stands for one plain tensor, and waits for it on use."""
+    module = sys.modules.get("torch.distributed._functional_collectives")
+    return module is not None and isinstance(tensor, module.AsyncCollectiveTensor)
+
+
 def is_fsdp1_parameter(parameter: torch.Tensor) -> bool:
     return getattr(parameter, "_fsdp_flattened", False)
 

@@ -1,13 +1,19 @@
+import multiprocessing
+import signal
 import subprocess
 import sys
 import threading
+from contextlib import nullcontext
+from datetime import timedelta
+from functools import partial
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import shardwise
-from shardwise.checkpoint import background
+from shardwise.checkpoint import background, merge
 from shardwise.checkpoint.storage.local import LocalFolder
 from tests.checkpoint.common import assert_same, contents, train, trained
 from tests.ranks import run_ranks
@@ -87,31 +93,6 @@ def test_what_several_ranks_hold_is_copied_by_one(tmp_path):
     assert run_ranks(job, 3) == [pytest.approx(share, abs=1000) for share in shares]
 
 
-class Cursor:
-    def __init__(self, order=None):
-        self.order = order
-
-    def state_dict(self):
-        return {"order": self.order}
-
-    def load_state_dict(self, state):
-        self.order = state["order"]
-
-
-@pytest.mark.parametrize("wait", [True, False])
-def test_each_rank_gets_its_own_copy_back_whichever_ranks_were_alike(tmp_path, wait):
-    long, short, empty = torch.arange(5000), torch.arange(7), torch.arange(0)
-    cases = [(long, long, long), (long, -long, -long), (short, long, long), (empty, long, long), (long, short, long)]
-
-    def job(rank):
-        state = {str(number): Cursor(case[rank]) for number, case in enumerate(cases)}
-        shardwise.save(tmp_path, state, wait=wait)
-        shardwise.load(tmp_path, live := {name: Cursor() for name in state})
-        assert_same([cursor.order for cursor in live.values()], [case[rank] for case in cases])
-
-    run_ranks(job, 3)
-
-
 def test_mistakes_in_the_state_are_raised_by_the_call_and_a_failed_copy_by_every_future(tmp_path):
     def job(rank):
         with pytest.raises(shardwise.ShardwiseError, match="every rank must save the same things"):
@@ -129,3 +110,59 @@ def test_mistakes_in_the_state_are_raised_by_the_call_and_a_failed_copy_by_every
 
     run_ranks(job, 2)
     assert not list(tmp_path.iterdir())
+
+
+def test_an_interrupted_copy_fails_the_save_on_every_rank_at_once(tmp_path):
+    def job(rank):
+        state, rooms_for = {"x": torch.ones(3)}, background._rooms_for
+        if rank == 1:
+            background._rooms_for = lambda tensors: signal.raise_signal(signal.SIGINT)
+        with pytest.raises(KeyboardInterrupt) if rank else nullcontext():
+            shardwise.save(tmp_path, state, wait=False)
+        background._rooms_for = rooms_for
+        with pytest.raises(shardwise.ShardwiseError, match="the last background save failed: a rank was interrupted"):
+            shardwise.save(tmp_path, state)
+        shardwise.save(tmp_path, state)
+
+    run_ranks(job, 2)
+
+
+@pytest.mark.parametrize("step", ["_describe", "_merge"])
+def test_a_failure_while_agreeing_reaches_every_rank(tmp_path, step):
+    def job(rank):
+        if rank == 1:
+            setattr(merge, step, lambda *arguments: 1 / 0)
+        with pytest.raises(shardwise.ShardwiseError, match=r"ZeroDivisionError .* \(on rank 1\)"):
+            shardwise.save(tmp_path, {}, wait=False).result()
+
+    run_ranks(job, 2)
+
+
+def test_a_save_that_timed_out_does_not_spoil_the_next(tmp_path):
+    def job(rank):
+        state, stream, go = {"model": shardwise.shard(nn.Linear(2, 2))}, LocalFolder.stream, threading.Event()
+        shardwise.save(tmp_path, state, wait=False).result()
+        if rank == 0:
+            (channel,) = background._background.channels[dist.group.WORLD].values()
+            channel._timeout = timedelta(seconds=0.2)
+        else:
+            LocalFolder.stream = lambda *arguments: go.wait(60) and stream(*arguments)
+        future = shardwise.save(tmp_path, state, wait=False)
+        if rank == 0:
+            future.exception()
+        dist.barrier()
+        go.set()
+        assert isinstance(future.exception(), shardwise.ShardwiseError)
+        shardwise.save(tmp_path, {**state, "step": 3}, wait=False).result()
+
+    run_ranks(job, 2)
+    shardwise.load(tmp_path, live := {"step": None})
+    assert live == {"step": 3}
+
+
+def test_a_forked_child_whose_save_failed_exits_with_an_error(tmp_path):
+    (tmp_path / "file").touch()
+    save = partial(shardwise.save, tmp_path / "file", {}, wait=False)
+    (child := multiprocessing.get_context("fork").Process(target=save)).start()
+    child.join(60)
+    assert child.exitcode == 1

@@ -102,6 +102,14 @@ def test_to_and_from_pytorchs_format(tmp_path, run):
     run("verify", tmp_path / "back")
 
 
+def test_what_pytorchs_format_cannot_hold_is_named(tmp_path, run):
+    shardwise.save(tmp_path / "ours", {"scheduler": {"milestones": {3: 1}}, "scaler": {}})
+    with pytest.warns(UserWarning, match="as in scheduler/milestones, scaler"):
+        run("convert", tmp_path / "ours", tmp_path / "theirs")
+    with pytest.warns(UserWarning, match="numbers in scheduler/milestones are text"):
+        run("convert", tmp_path / "theirs", tmp_path / "back")
+
+
 def test_from_a_sharded_pytorch_checkpoint(tmp_path, run):
     tensor = torch.arange(15.0).view(3, 5)
 

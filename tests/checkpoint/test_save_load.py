@@ -10,6 +10,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch import nn
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.testing._internal.two_tensor import TwoTensor
 
 import shardwise
 from shardwise.checkpoint.errors import MismatchError
@@ -307,3 +309,35 @@ def test_the_format_1_fixture_opens():
     assert (optimizer.param_groups[0]["lr"], optimizer.param_groups[0]["momentum"]) == (0.25, 0.5)
     assert_same(live["values"], {"step": 7, "best": float("inf"), "betas": (0.9, 0.95), "$": b"ab", "by": {1: {2}}})
     assert_same(live["position"], {"rank": 0, "seen": torch.tensor([0, 0])})
+
+
+@pytest.mark.parametrize("wait", [True, False])
+def test_wrapper_tensors_are_told_apart_or_refused(tmp_path, wait):
+    state = {"a": AsyncCollectiveTensor(torch.ones(3)), "b": AsyncCollectiveTensor(torch.zeros(3))}
+    shardwise.save(tmp_path, state, wait=wait)
+    shardwise.load(tmp_path, live := {"a": None, "b": None})
+    assert_same(live, {"a": torch.ones(3), "b": torch.zeros(3)})
+    with pytest.raises(shardwise.ShardwiseError, match="b is a TwoTensor"):
+        shardwise.save(tmp_path, {"b": TwoTensor(torch.ones(3), torch.ones(3))}, wait=wait)
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        ({torch.ones(1): 1}, "tensor as a key"),
+        ({(1, torch.ones(1)): 1}, "tensor as a key"),
+        ({torch.ones(1)}, "in a set"),
+        ({0: torch.zeros(1), "[0]": torch.ones(1)}, "two tensors have the path"),
+    ],
+)
+def test_keys_that_would_not_come_back_are_refused(tmp_path, value, message):
+    with pytest.raises(shardwise.ShardwiseError, match=message):
+        shardwise.save(tmp_path, {"x": value})
+
+
+def test_an_expanded_tensor_is_refused_before_anything_is_loaded(tmp_path):
+    shardwise.save(tmp_path, {"a": torch.ones(2), "b": torch.ones(1).expand(3)})
+    live = {"a": torch.zeros(2), "b": torch.zeros(1).expand(3)}
+    with pytest.raises(shardwise.ShardwiseError, match=r"b \(it is expanded"):
+        shardwise.load(tmp_path, live)
+    assert not live["a"].any()

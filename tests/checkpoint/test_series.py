@@ -73,3 +73,26 @@ def test_bad_numbers(tmp_path):
     for step in (-1, 1.0, "1", {}):
         with pytest.raises(UsageError, match="whole number"):
             shardwise.Checkpoints(tmp_path).save(step, {})
+
+
+def test_pruning_does_not_follow_a_link(tmp_path):
+    shardwise.save(tmp_path / "released", {"x": 7})
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run" / "step-00000000").symlink_to(tmp_path / "released")
+    checkpoints = shardwise.Checkpoints(tmp_path / "run", keep=1)
+    assert checkpoints.resume({"x": None}) == 0
+    for step in (1, 2):
+        checkpoints.save(step, {"x": step})
+    shardwise.load(tmp_path / "released", live := {"x": None})
+    assert (live, checkpoints.steps()) == ({"x": 7}, [0, 2])
+
+
+def test_a_relative_root_stays_where_it_was(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    checkpoints = shardwise.Checkpoints("run", keep=1)
+    checkpoints.save(1, {"x": 1})
+    assert checkpoints.path(1) == "run/step-00000001"
+    monkeypatch.chdir(tmp_path / "run")
+    checkpoints.save(2, {"x": 2})
+    assert checkpoints.resume({"x": None}) == 2
+    assert [path.name for path in (tmp_path / "run").iterdir()] == ["step-00000002"]

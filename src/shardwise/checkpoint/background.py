@@ -3,6 +3,7 @@
 import atexit
 import concurrent.futures.thread  # noqa: F401  # Its exit hook must be registered before ours, to run after it.
 import logging
+import multiprocessing.util
 import os
 import sys
 import threading
@@ -17,7 +18,7 @@ import torch.distributed as dist
 
 from shardwise import _torch
 from shardwise.checkpoint.errors import CheckpointError
-from shardwise.checkpoint.ranks import Channel
+from shardwise.checkpoint.ranks import Channel, Peers, on_every_rank
 from shardwise.checkpoint.regions import Region
 from shardwise.comm.team import Team
 
@@ -50,21 +51,35 @@ class _Background:
         default_factory=weakref.WeakKeyDictionary
     )
     waits_at_exit: bool = False
+    checked_by_child: bool = False
 
 
 _background = _Background()
 
 
-def copy(tables: list[dict[Region, torch.Tensor]]) -> Future[None]:
-    """Replace each tensor by a copy in host memory. The result holds any error, which all ranks must hear of."""
-    outcome: Future[None] = Future()
+def copy_and_start(
+    channel: Channel, doing: str, tables: list[dict[Region, torch.Tensor]], write: Callable[[Peers], None]
+) -> Future[None]:
+    """Replace each tensor in `tables` by a copy in host memory, and then `write` in a thread."""
+    copied: Future[None] = Future()
+
+    def job() -> None:
+        on_every_rank(channel, doing, copied.result)
+        write(channel)
+
+    # The thread goes first, so that the other ranks hear from this one however the copy ends.
     try:
-        _copy([(table, region, source) for table in tables for region, source in table.items()])
-    except Exception as error:
-        outcome.set_exception(error)
-    else:
-        outcome.set_result(None)
-    return outcome
+        future = _start(job)
+        try:
+            _copy([(table, region, source) for table in tables for region, source in table.items()])
+        except Exception as error:
+            copied.set_exception(error)
+        else:
+            copied.set_result(None)
+    finally:
+        if not copied.done():
+            copied.set_exception(CheckpointError(f"a rank was interrupted while {doing}"))
+    return future
 
 
 def _copy(places: list[tuple[dict[Region, torch.Tensor], Region, torch.Tensor]]) -> None:
@@ -88,15 +103,19 @@ def _rooms_for(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     return _background.rooms
 
 
-def channel_for(team: Team) -> Channel:
+def channel_for(team: Team, *, renew: bool) -> Channel:
     """Every rank calls this."""
-    channels = _background.channels.setdefault(dist.group.WORLD, {}) if team.size > 1 else {}
-    if team.ranks not in channels:
+    channels = _channels(team)
+    if renew or team.ranks not in channels:
         channels[team.ranks] = Channel(team)
     return channels[team.ranks]
 
 
-def start(job: Callable[[], None]) -> Future[None]:
+def _channels(team: Team) -> dict[tuple[int, ...], Channel]:
+    return _background.channels.setdefault(dist.group.WORLD, {}) if team.size > 1 else {}
+
+
+def _start(job: Callable[[], None]) -> Future[None]:
     future = _SaveFuture()
     future.set_running_or_notify_cancel()
 
@@ -113,6 +132,9 @@ def start(job: Callable[[], None]) -> Future[None]:
         # `atexit` is too late: by then Python has stopped the thread pools that network clients use.
         _torch.before_threads_are_joined(wait)
         _background.waits_at_exit = True
+    if multiprocessing.parent_process() is not None and not _background.checked_by_child:
+        multiprocessing.util.Finalize(None, _fail_at_exit, exitpriority=1)  # A forked child skips atexit.
+        _background.checked_by_child = True
     _background.future, _background.thread = future, threading.Thread(target=run, name="shardwise-save")
     _background.thread.start()
     return future
@@ -131,6 +153,12 @@ def finish() -> None:
         raise CheckpointError(f"the last background save failed: {error}") from error
 
 
+def finish_with(team: Team) -> bool:
+    """`finish`, and say whether this rank's channel to `team` has broken."""
+    finish()
+    return (channel := _channels(team).get(team.ranks)) is not None and channel.broken
+
+
 def _fail_at_exit() -> None:
     try:
         finish()
@@ -142,6 +170,7 @@ def _fail_at_exit() -> None:
 
 def _forget_after_fork() -> None:
     _background.thread = _background.future = None
+    _background.checked_by_child = False
 
 
 atexit.register(_fail_at_exit)

@@ -143,11 +143,11 @@ class ModelView:
     def _tie_again(self) -> None:
         """FSDP1's state dict has a copy of a tied weight under each name. Its modules still share one attribute."""
         owners = {self._plain(f"{path}.").rstrip("."): module for path, module in self._modules.items()}
-        first: dict[int, Any] = {}
+        first: dict[torch.Tensor, Any] = {}
         for key, value in self.state.items():
             path, _, name = key.rpartition(".")
             if isinstance(live := getattr(owners.get(path), name, None), torch.Tensor):
-                self.state[key] = first.setdefault(id(live), value)
+                self.state[key] = first.setdefault(live, value)
 
     def _plain(self, key: str) -> str:
         if not _WRAPPING_NAME.search(key):

@@ -105,6 +105,13 @@ class Manifest:
         state: dict[str, Any] = decode(self.state, entry)
         return state
 
+    def exceptions(self, path: str) -> dict[int, dict[str, tuple[Json, Any]]]:
+        """For an optimizer, by rank and name: a parameter's dtype and shape, and its state, where they differed."""
+        return {
+            int(rank): {name: (own["parameter"], decode(own["state"])) for name, own in accounts.items()}
+            for rank, accounts in self.entries.get(path, {}).get("exceptions", {}).items()
+        }
+
     @cached_property
     def differing_keys(self) -> set[str]:
         """The tensors of which some rank had a copy of its own, stored as `key@rank`."""
@@ -220,9 +227,10 @@ def _all_leaves(manifest: Manifest) -> Iterator[Any]:
     outline = decode(manifest.state, lambda path: manifest.entries[path]["kind"])
     _require(type(outline) is dict, "its state is not a dict")
     yield from leaves(outline)
-    for entry in manifest.entries.values():
+    for path, entry in manifest.entries.items():
         _require(isinstance(entry["kind"], str) and isinstance(entry["type"], str), "an entry has no kind or type")
         yield from leaves(decode([entry["state"], *entry.get("by_rank", {}).values()]))
+        yield from leaves(manifest.exceptions(path))
 
 
 def _file(fields: Json) -> File:

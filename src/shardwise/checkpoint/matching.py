@@ -142,21 +142,25 @@ class Plan:
 
     def _optimizer(self, path: str, view: OptimizerView, saved: dict[str, Any]) -> None:
         names = self._saved_names(path, view, saved)
-        described = self._manifest.entries.get(path, {})
+        described = self._manifest.entries.get(path, {}).get("parameters", {})
+        exceptions = self._manifest.exceptions(path)
+        differed = {name for accounts in exceptions.values() for name in accounts}
+        own = {} if self._rank is None else exceptions.get(self._rank, {})
         state = dict(view.state["state"])
         for name, saved_name in names.items():
             parameter, where = view.parameters[name], join(join(path, "state"), name)
-            dtype, shape = described.get("parameters", {}).get(saved_name, (None, parameter.shape))
-            if tuple(shape) != parameter.shape:
+            usual = described.get(saved_name, (None, parameter.shape)), saved["state"].get(saved_name)
+            (dtype, shape), fields = own.get(saved_name, usual)
+            if self._rank is None and saved_name in differed:
+                self._needs_the_same_ranks(where)
+            elif tuple(shape) != parameter.shape:
                 self.mismatch.incompatible[where] = _shapes(shape, parameter)
-            elif saved_name not in saved["state"]:
+            elif fields is None:
                 state.pop(name, None)
-            elif not isinstance(saved["state"][saved_name], dict):
+            elif not isinstance(fields, dict):
                 self.mismatch.incompatible[where] = "what was saved for it is not a dict"
-            elif self._is_loadable(where, saved["state"][saved_name]):
-                state[name] = self._parameter_state(
-                    where, saved["state"][saved_name], state.get(name), parameter, dtype
-                )
+            elif self._is_loadable(where, fields):
+                state[name] = self._parameter_state(where, fields, state.get(name), parameter, dtype)
         groups = [self._group(path, index, view, saved, names) for index in range(len(view.state["param_groups"]))]
         others = {key: value for key, value in saved.items() if key not in ("state", "param_groups")}
         kept = {key: value for key, value in view.state.items() if key != UNOWNED}
@@ -255,6 +259,8 @@ class Plan:
             self.mismatch.incompatible[path] = _shapes(record.shape, live)
         elif _category(record.dtype) != _category(live.dtype):
             self.mismatch.incompatible[path] = f"saved as {record.dtype}, but is {live.dtype} here"
+        elif not is_distributed(live) and _is_expanded(live):
+            self.mismatch.incompatible[path] = "it is expanded here, so its elements share memory: clone() it"
         elif (twin := self._filled.get(identity(live))) is not None:
             if twin != key and not self._hold_the_same(twin, key):
                 self.mismatch.incompatible[path] = (
@@ -267,10 +273,13 @@ class Plan:
 
     def _is_loadable(self, path: str, saved: Any) -> bool:
         if self._rank is None and self._manifest.differing_keys and self._differed(path, saved):
-            world = self._manifest.world_size
-            self.mismatch.incompatible[path] = f"it differed between the ranks that saved it, so it needs {world} ranks"
+            self._needs_the_same_ranks(path)
             return False
         return True
+
+    def _needs_the_same_ranks(self, path: str) -> None:
+        world = self._manifest.world_size
+        self.mismatch.incompatible[path] = f"it differed between the ranks that saved it, so it needs {world} ranks"
 
     def _hold_the_same(self, key: str, other: str) -> bool:
         return bytes(bytes_of(self._reader.read(key))) == bytes(bytes_of(self._reader.read(other)))
@@ -293,6 +302,10 @@ def _replace(live: Any, assign: Assign, value: Any) -> None:
 
 def _copy(leaf: Any) -> Any:
     return leaf.detach().clone() if isinstance(leaf, torch.Tensor) else copy.deepcopy(leaf)
+
+
+def _is_expanded(tensor: torch.Tensor) -> bool:
+    return tensor.numel() > 0 and any(n > 1 and not step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
 
 
 def _is_unnamed(name: Any) -> bool:

@@ -2,7 +2,9 @@
 
 import json
 import secrets
+from collections.abc import Callable
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any, NamedTuple
 
 from shardwise.checkpoint.errors import CheckpointError
@@ -11,7 +13,7 @@ from shardwise.checkpoint.ranks import Peers, on_every_rank
 from shardwise.checkpoint.regions import Region, tiles
 from shardwise.checkpoint.snapshot import Snapshot
 from shardwise.checkpoint.tensorfile import Payload
-from shardwise.checkpoint.values import Json, dtype_name, dtype_named
+from shardwise.checkpoint.values import Json, dtype_name, dtype_named, escaped, tensor_keys
 from shardwise.errors import UsageError
 
 Duties = list[tuple[str, Region]]
@@ -28,12 +30,18 @@ class _Form(NamedTuple):
 
 def agree(peers: Peers, doing: str, snapshot: Snapshot) -> tuple[str, Manifest, list[Payload]]:
     """The save's token, its manifest as yet without files or pieces, and what this rank must write."""
-    descriptions = _share_without_repeats(peers, doing, _describe(snapshot))
-    manifest, duties = _merge(descriptions)
+    descriptions = _share_without_repeats(peers, doing, partial(_describe, snapshot))
+    manifest: Manifest
     payloads = []
-    for stored_key, region in duties[peers.rank]:
-        held = snapshot.tensors[stored_key.partition("@")[0]]
-        payloads.append(Payload(stored_key, held.dtype, tuple(held.shape), region, held.shards[region].detach))
+
+    def plan() -> None:
+        nonlocal manifest
+        manifest, duties = _merge(descriptions)
+        for stored_key, region in duties[peers.rank]:
+            held = snapshot.tensors[stored_key.partition("@")[0]]
+            payloads.append(Payload(stored_key, held.dtype, tuple(held.shape), region, held.shards[region].detach))
+
+    on_every_rank(peers, doing, plan)
     return descriptions[0]["token"], manifest, payloads
 
 
@@ -50,13 +58,19 @@ def _describe(snapshot: Snapshot) -> dict[str, Json]:
     }
 
 
-def _share_without_repeats(peers: Peers, doing: str, parts: dict[str, Json]) -> list[dict[str, Json]]:
-    """Every rank's parts. The largest are alike on most ranks, so only the first rank that has a part sends it."""
-    texts = {name: json.dumps(part) for name, part in parts.items()}
-    mine = {name: checksum(text.encode()) for name, text in texts.items()}
-    lists = on_every_rank(peers, doing, lambda: mine)
+def _share_without_repeats(peers: Peers, doing: str, describe: Callable[[], dict[str, Json]]) -> list[dict[str, Json]]:
+    """Every rank's description. Its largest parts are alike on most ranks, so only the first that has one sends it."""
+    texts: dict[str, str] = {}
+
+    def digests() -> Json:
+        parts = {name: json.dumps(part) for name, part in describe().items()}
+        named = {name: checksum(text.encode()) for name, text in parts.items()}
+        texts.update(zip(named.values(), parts.values(), strict=True))
+        return named
+
+    lists = on_every_rank(peers, doing, digests)
     earlier = {digest for each in lists[: peers.rank] for digest in each.values()}
-    sent = on_every_rank(peers, doing, lambda: {d: texts[name] for name, d in mine.items() if d not in earlier})
+    sent = on_every_rank(peers, doing, lambda: {digest: texts[digest] for digest in texts.keys() - earlier})
     values = {digest: json.loads(text) for each in sent for digest, text in each.items()}
     return [{name: values[digest] for name, digest in each.items()} for each in lists]
 
@@ -67,8 +81,8 @@ def _merge(descriptions: list[Json]) -> tuple[Manifest, list[Duties]]:
     random = [each["random"] for each in descriptions]
     manifest = Manifest(len(descriptions), first["created"], [], {}, first["state"], entries, random)
     duties: list[Duties] = [[] for _ in descriptions]
-    trees = [[entry["state"], entry.get("by_rank")] for entry in entries.values()]
-    for key in _referenced([trees, first["state"]], {}):
+    trees = [[entry["state"], entry.get("by_rank"), entry.get("exceptions")] for entry in entries.values()]
+    for key in dict.fromkeys(tensor_keys([trees, first["state"]])):
         forms = {rank: _Form(*each["forms"][key]) for rank, each in enumerate(descriptions) if key in each["forms"]}
         for stored_key, holders in _copies(key, forms).items():
             record = manifest.tensors[stored_key] = _record(stored_key, holders)
@@ -90,15 +104,30 @@ def _merge_entry(copies: list[Json]) -> Json:
     if first["kind"] == "model":
         return {**first, "state": _union(states)}
     if first["kind"] == "optimizer":
-        groups: dict[tuple[Any, ...], Json] = {}
-        for state in states:
-            for index, group in enumerate(state["param_groups"]):
-                groups.setdefault((index, *group["params"]), group)
-        ordered = [groups[key] for key in sorted(groups, key=lambda key: key[0])]
-        merged = {**states[0], "state": _union([state["state"] for state in states]), "param_groups": ordered}
-        return {**first, "parameters": _union([copy["parameters"] for copy in copies]), "state": merged}
+        return _merge_optimizer(copies)
     by_rank = {str(rank): state for rank, state in enumerate(states) if state != states[0]}
     return {**first, "by_rank": by_rank} if by_rank else first
+
+
+def _merge_optimizer(copies: list[Json]) -> Json:
+    states = [copy["state"] for copy in copies]
+    groups: dict[tuple[Any, ...], Json] = {}
+    for state in states:
+        for index, group in enumerate(state["param_groups"]):
+            groups.setdefault((index, *group["params"]), group)
+    ordered = [groups[key] for key in sorted(groups, key=lambda key: key[0])]
+    merged = {**states[0], "state": _union([state["state"] for state in states]), "param_groups": ordered}
+    parameters = _union([copy["parameters"] for copy in copies])
+    entry = {"kind": "optimizer", "type": copies[0]["type"], "parameters": parameters, "state": merged}
+
+    def account(source: Json, name: str) -> Json:
+        return {"parameter": source["parameters"][name], "state": source["state"]["state"].get(escaped(name))}
+
+    for rank, copy in enumerate(copies):
+        for name in copy["may_differ"]:
+            if (own := account(copy, name)) != account(entry, name):
+                entry.setdefault("exceptions", {}).setdefault(str(rank), {})[name] = own
+    return entry
 
 
 def _union(mappings: list[dict[str, Json]]) -> dict[str, Json]:
@@ -107,15 +136,6 @@ def _union(mappings: list[dict[str, Json]]) -> dict[str, Json]:
         for key, value in mapping.items():
             union.setdefault(key, value)
     return union
-
-
-def _referenced(tree: Json, keys: dict[str, None]) -> dict[str, None]:
-    if isinstance(tree, dict) and "$tensor" in tree:
-        keys[tree["$tensor"]] = None
-    elif isinstance(tree, dict | list):
-        for item in tree.values() if isinstance(tree, dict) else tree:
-            _referenced(item, keys)
-    return keys
 
 
 def _copies(key: str, forms: dict[int, _Form]) -> dict[str, dict[int, _Form]]:

@@ -91,6 +91,7 @@ class Channel:
 
     def __init__(self, team: Team) -> None:
         self.rank, self.size, self.ranks = team.rank, team.size, team.ranks
+        self.broken = False
         self._timeout = timedelta(seconds=team.watch.timeout)
         if self.size > 1:
             number = on_first_rank(team, "opening a channel", lambda: team.store.add("channels", 1))
@@ -131,5 +132,6 @@ class Channel:
         try:
             begin([torch.frombuffer(data, dtype=torch.uint8)], peer, 0).wait(self._timeout)
         except RuntimeError as error:
+            self.broken = True
             raise RankError(f"rank {self.ranks[peer]} died or stopped answering while {doing}") from error
         return data

@@ -13,22 +13,28 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
+import torch.distributed as dist
+
+from shardwise import _torch
 from shardwise.checkpoint import background
 from shardwise.checkpoint.entries import check_state
 from shardwise.checkpoint.errors import CheckpointError
-from shardwise.checkpoint.manifest import NAME, File, Manifest, Piece, data_name, is_ours
+from shardwise.checkpoint.manifest import NAME, File, Manifest, Piece, checksum, data_name, is_ours
 from shardwise.checkpoint.merge import agree
 from shardwise.checkpoint.ranks import Peers, on_every_rank, team_for
+from shardwise.checkpoint.reader import Reader
 from shardwise.checkpoint.snapshot import take_snapshot
 from shardwise.checkpoint.storage import Folder, Location, open_folder
 from shardwise.checkpoint.tensorfile import Payload, write_pieces
 from shardwise.checkpoint.values import Json
+from shardwise.comm.activity import name_ranks
+from shardwise.comm.team import Team
 from shardwise.errors import ShardwiseError
 
-# Called on every rank after the commit, with whether this rank is the one that looks after its disk.
-AfterCommit = Callable[[Peers, bool], None]
+AfterCommit = Callable[[Peers, "Job"], None]  # called on every rank
 
 
 def save(path: Location, state: Mapping[str, Any], *, wait: bool = True) -> Future[None] | None:
@@ -48,19 +54,33 @@ def save_then(path: Location, state: Mapping[str, Any], wait: bool, after: After
     folder = open_folder(path)
     doing = f"saving a checkpoint to {os.fspath(path).rstrip('/')}{'' if wait else ' in the background'}"
     with team_for(state) as team:
-        on_every_rank(team, doing, background.finish)
+        shared = _may_be_shared(team, folder)
+        broken = on_every_rank(team, doing, partial(background.finish_with, team))
         snapshot = take_snapshot(team, doing, state)
+
+        def write(peers: Peers) -> None:
+            Job(folder, doing, *agree(peers, doing, snapshot), after, shared).run(peers)
+
         if wait:
-            Job(folder, doing, *agree(team, doing, snapshot), after).run(team)
+            write(team)
             return None
-        channel = background.channel_for(team)
-    copied = background.copy([held.shards for held in snapshot.tensors.values()])
+        channel = background.channel_for(team, renew=any(broken))
+    return background.copy_and_start(channel, doing, [held.shards for held in snapshot.tensors.values()], write)
 
-    def write() -> None:
-        on_every_rank(channel, doing, copied.result)
-        Job(folder, doing, *agree(channel, doing, snapshot), after).run(channel)
 
-    return background.start(write)
+def _may_be_shared(team: Team, folder: Folder) -> bool:
+    """Whether the job has other ranks, which may be saving here too. If some have done so, warn."""
+    if not dist.is_initialized() or team.size == dist.get_world_size():
+        return False
+    if team.rank == 0:
+        key, mine = f"shardwise/saved/{checksum(os.fsencode(folder.location))}", name_ranks(team.ranks)
+        if (first := _torch.default_store().compare_set(key, "", mine).decode()) != mine:
+            warnings.warn(
+                f"{first} and {mine} both save to {folder}, which keeps only the last to finish. "
+                "Give each group of ranks a path of its own, or pass the whole mesh to shard()",
+                stacklevel=4,
+            )
+    return True
 
 
 @dataclass
@@ -73,7 +93,9 @@ class Job:
     manifest: Manifest
     payloads: list[Payload]
     after: AfterCommit | None = None
-    _keeper: bool = False
+    shared: bool = False  # Files that look like leftovers may be those of another group's save.
+    keeper: bool = False  # This rank looks after its disk.
+    _replaced: frozenset[str] = frozenset()
 
     def run(self, peers: Peers) -> None:
         name = data_name(self.token, peers.rank)
@@ -90,10 +112,10 @@ class Job:
             warnings.warn(
                 f"the ranks do not share a disk at {self.folder}, so the checkpoint lies in {sum(keepers)} parts. "
                 "Load it on the same hosts, or copy the parts into one folder",
-                stacklevel=4,
+                stacklevel=5,
             )
         if self.after is not None:
-            self.after(peers, self._keeper)
+            self.after(peers, self)
 
     def _write(self, name: str, rank: int) -> Json:
         file, pieces = write_pieces(self.folder, name, rank, self.payloads)
@@ -103,18 +125,22 @@ class Job:
         self.manifest.files = [File(**receipt["file"]) for receipt in receipts]
         # Where hosts have disks of their own, the lowest rank on each keeps a manifest there.
         earlier = self.manifest.files[:rank]
-        self._keeper = not earlier or (self.folder.local and not any(self.folder.exists(f.name) for f in earlier))
-        if self._keeper:
+        self.keeper = not earlier or (self.folder.local and not any(self.folder.exists(f.name) for f in earlier))
+        if self.keeper:
             for receipt in receipts:
                 for key, piece in receipt["pieces"]:
                     self.manifest.tensors[key].pieces.append(Piece.from_json(piece))
+            if self.shared:
+                with suppress(CheckpointError):
+                    self._replaced = frozenset(file.name for file in Reader(self.folder.location).manifest.files)
             self.folder.write(NAME, self.manifest.to_bytes())
-        return self._keeper
+        return self.keeper
 
     def _clear(self) -> None:
-        if self._keeper:
+        if self.keeper:
             current = {file.name for file in self.manifest.files}
             try:
-                self.folder.delete([name for name in self.folder.names() if is_ours(name) and name not in current])
+                old = self._replaced if self.shared else self.folder.names()
+                self.folder.delete([name for name in old if is_ours(name) and name not in current])
             except CheckpointError as error:
                 warnings.warn(f"the checkpoint is saved, but old files are left: {error}", stacklevel=1)

@@ -15,7 +15,7 @@ from shardwise.checkpoint.errors import CheckpointError, DamagedError
 from shardwise.checkpoint.load import load_with
 from shardwise.checkpoint.manifest import NAME, is_ours
 from shardwise.checkpoint.ranks import Peers, on_every_rank, on_first_rank, team_for
-from shardwise.checkpoint.save import save_then
+from shardwise.checkpoint.save import Job, save_then
 from shardwise.checkpoint.storage import Location, open_folder
 from shardwise.errors import UsageError
 
@@ -38,7 +38,8 @@ class Checkpoints:
 
     def path(self, step: int) -> str:
         """Where the checkpoint of this step is, or would be."""
-        return f"{self._root}/{_name(step)}"
+        moved = self._folder.local and open_folder(self._root).location != self._folder.location  # by chdir
+        return f"{self._folder.location if moved else self._root}/{_name(step)}"
 
     def steps(self) -> list[int]:
         """The steps that have a committed checkpoint, in ascending order. Any rank may ask alone."""
@@ -78,29 +79,32 @@ class Checkpoints:
     def _listing(self) -> dict[int, list[str]]:
         return {int(name.removeprefix("step-")): files for name, files in self._folder.subfolders(_STEP_NAME).items()}
 
-    def _prune(self, saved: int, peers: Peers, keeper: bool) -> None:
+    def _prune(self, saved: int, peers: Peers, job: Job) -> None:
         self._damaged.discard(saved)
         doing = f"pruning {self._root}"
         try:
-            doomed = on_first_rank(peers, doing, lambda: self._doomed(saved))
+            doomed = on_first_rank(peers, doing, lambda: self._doomed(saved, job.shared))
             # Manifests go first, on every disk, so that a kill leaves leftovers and never half a checkpoint.
-            on_every_rank(peers, doing, lambda: self._delete(doomed if keeper else [], manifests=True))
-            on_every_rank(peers, doing, lambda: self._delete(doomed if keeper else [], manifests=False))
+            on_every_rank(peers, doing, lambda: self._delete(doomed if job.keeper else [], manifests=True))
+            on_every_rank(peers, doing, lambda: self._delete(doomed if job.keeper else [], manifests=False))
         except CheckpointError as error:
             warnings.warn(f"step {saved} is saved, but older ones could not be pruned: {error}", stacklevel=1)
 
-    def _doomed(self, saved: int) -> list[int]:
+    def _doomed(self, saved: int, shared: bool) -> list[int]:
         """Leftovers, and all that is older than those kept. Later steps and damaged ones do not count as kept."""
         listing = self._listing()
         sound = sorted(step for step in listing.keys() - self._damaged if NAME in listing[step] and step <= saved)
         oldest_kept = sound[-self._keep :][0] if self._keep and sound else 0
-        return [step for step, names in listing.items() if step != saved and (step < oldest_kept or NAME not in names)]
+        # Another group of ranks may be in the middle of a later step.
+        others = [step for step in listing if step < saved or (step > saved and not shared)]
+        return [step for step in others if step < oldest_kept or NAME not in listing[step]]
 
     def _delete(self, steps: list[int], *, manifests: bool) -> None:
         for step in steps:
             folder = self._folder.child(_name(step))
-            folder.delete([name for name in folder.names() if (name == NAME if manifests else is_ours(name))])
-            folder.remove_if_empty()
+            if not folder.is_link():
+                folder.delete([name for name in folder.names() if (name == NAME if manifests else is_ours(name))])
+                folder.remove_if_empty()
 
 
 def _name(step: int) -> str:

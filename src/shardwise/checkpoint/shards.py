@@ -40,7 +40,12 @@ def identity(tensor: torch.Tensor) -> Hashable:
     """Equal for tied weights and other aliases, for as long as the tensors live."""
     if isinstance(tensor, ShardedTensor) and (piece := pieces.piece_of(tensor)) is not None:
         return piece.identity, tensor.shape, tensor.dtype
-    if is_distributed(tensor) or not (tensor.is_cpu or tensor.is_cuda) or tensor.numel() == 0:
+    if (
+        is_distributed(tensor)
+        or _torch.is_wrapper(tensor)
+        or not (tensor.is_cpu or tensor.is_cuda)
+        or tensor.numel() == 0
+    ):
         return id(tensor)
     return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj()
 
@@ -54,6 +59,8 @@ def check_storable(tensor: torch.Tensor, key: str) -> None:
         raise UsageError(f"{key} is on the meta device and holds no data: shard the model, or call to_empty(), first")
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
         raise UsageError(f"{key} is sparse, quantized or nested, and a checkpoint holds dense tensors only")
+    if _torch.is_wrapper(tensor) and not (is_distributed(tensor) or _torch.is_collective_result(tensor)):
+        raise UsageError(f"{key} is a {type(tensor).__name__}, which a checkpoint cannot hold: pass its plain tensors")
     if is_dtensor(tensor) and any(placement.is_partial() for placement in _placements(tensor)):
         raise UsageError(f"{key} is a DTensor that awaits a reduction: redistribute() it first")
 

@@ -1,9 +1,11 @@
 """What one rank has to save. Training waits for all that happens here, so the rest is left to `merge`."""
 
 from collections.abc import Hashable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
 from shardwise.checkpoint import random_state
 from shardwise.checkpoint.bundles import stored_bundles
@@ -13,7 +15,7 @@ from shardwise.checkpoint.ranks import on_every_rank
 from shardwise.checkpoint.regions import Region
 from shardwise.checkpoint.shards import check_storable, identity, is_distributed, local_part, shards_of
 from shardwise.checkpoint.tensorfile import bytes_of
-from shardwise.checkpoint.values import Json, dtype_name, encode, leaves
+from shardwise.checkpoint.values import Json, dtype_name, encode, escaped, tensor_keys
 from shardwise.comm.team import Team
 from shardwise.errors import UsageError
 from shardwise.tensor import ShardedTensor, pieces
@@ -94,12 +96,13 @@ class _Survey:
         self._first_rank = first_rank
         self._live = find_entries(state)
         self._models = {path: ModelView(value) for path, value in self._live.items() if kind_of(value) == "model"}
+        self._unsharded = {id(p) for view in self._models.values() for p in view.unsharded_parameters()}
         self._held: dict[str, Held] = {}
-        self._others: dict[str, torch.Tensor] = {}  # Whether one needs a digest is known only at the end.
+        self._others: dict[str, torch.Tensor] = {}  # Whether one may differ by rank is known only at the end.
+        self._may_differ: set[str] = set()
         self._teams: dict[Team, ShardedTensor] = {}
         self._keys: dict[Hashable, str] = {}
         self._aliases: list[torch.Tensor] = []  # Kept alive, or their identities could be reused.
-        self._may_differ = {id(p) for view in self._models.values() for p in view.unsharded_parameters()}
         # Models go first, so that a weight is stored under its model's name wherever else it appears.
         paths = [*self._models, *(path for path in self._live if path not in self._models)]
         self._entries = {path: self._entry(path, self._live[path]) for path in paths}
@@ -114,62 +117,74 @@ class _Survey:
         with pieces.together(doing, [one for team, one in self._teams.items() if team is not met], edits=False):
             for key, tensor in self._others.items():
                 split = is_distributed(tensor)
-                digest = checksum(bytes_of(tensor)) if not split and id(tensor) in self._may_differ else None
+                digest = checksum(bytes_of(tensor)) if not split and key in self._may_differ else None
                 self._held[key] = Held(tensor.dtype, tensor.shape, split, digest, dict(shards_of(tensor)))
         return Snapshot(self._state, self._entries, random_state.capture(), self._held)
 
     def _entry(self, path: str, value: Any) -> Json:
         kind = kind_of(value)
-        entry: Json = {"kind": kind, "type": type(value).__name__}
         if kind == "model":
-            view = self._models[path]
-            state, entry["type"] = view.state, type(unwrap(value)).__name__.removeprefix("FSDP")
-            if self._first_rank and (bundles := stored_bundles(view)):
-                entry["export"] = bundles
-        elif kind == "optimizer":
-            optimizer = OptimizerView(value, self._models)
-            state = optimizer.state
-            entry["parameters"] = {name: [dtype_name(p.dtype), [*p.shape]] for name, p in optimizer.parameters.items()}
-            for name, parameter in optimizer.parameters.items():
-                # Without its model, nothing says that a plain parameter is the same one on every rank.
-                if id(parameter) in self._may_differ or (name.startswith("#") and not is_distributed(parameter)):
-                    self._may_differ.update(map(id, _tensors_in(state["state"].get(name))))
-        else:
-            state = value.get_state() if kind == "generator" else value.state_dict()
-            self._may_differ.update(map(id, _tensors_in(state)))
-        return {**entry, "state": encode(state, path, self._tensor)}
+            return self._model(path, self._models[path])
+        entry: Json = {"kind": kind, "type": type(value).__name__}
+        if kind == "optimizer":
+            return entry | self._optimizer(path, OptimizerView(value, self._models))
+        entry["state"] = encode(value.get_state() if kind == "generator" else value.state_dict(), path, self._tensor)
+        self._may_differ.update(tensor_keys(entry["state"]))
+        return entry
+
+    def _model(self, path: str, view: ModelView) -> Json:
+        entry: Json = {"kind": "model", "type": type(unwrap(view.module)).__name__.removeprefix("FSDP")}
+        if self._first_rank and (bundles := stored_bundles(view)):
+            entry["export"] = bundles
+        return entry | {"state": encode(view.state, path, partial(self._tensor, in_model=True))}
+
+    def _optimizer(self, path: str, view: OptimizerView) -> Json:
+        state = encode(view.state, path, self._tensor)
+        # Without its model, nothing says that a plain parameter is the same one on every rank.
+        own = [
+            name
+            for name, parameter in view.parameters.items()
+            if id(parameter) in self._unsharded or (name.startswith("#") and not is_distributed(parameter))
+        ]
+        self._may_differ.update(tensor_keys([state["state"].get(escaped(name)) for name in own]))
+        parameters = {name: [dtype_name(p.dtype), [*p.shape]] for name, p in view.parameters.items()}
+        return {"parameters": parameters, "state": state, "may_differ": own}
 
     def _entry_or_tensor(self, value: Any, path: str) -> Json | None:
         return {"$entry": path} if kind_of(value) is not None else self._tensor(value, path)
 
-    def _tensor(self, value: Any, path: str) -> Json | None:
+    def _tensor(self, value: Any, path: str, in_model: bool = False) -> Json | None:
         if not isinstance(value, torch.Tensor):
             return None
-        piece = pieces.piece_of(value)
-        key = self._other(value, path) if piece is None or piece.data.is_meta else self._ours(value, piece, path)
-        return {"$tensor": key}
+        if (piece := pieces.piece_of(value)) is not None and not piece.data.is_meta:
+            return {"$tensor": self._ours(value, piece, path)}
+        return {"$tensor": self._other(value, path, in_model)}
 
     def _ours(self, tensor: Any, piece: pieces.Piece, path: str) -> str:
         """Nearly all tensors come this way, so it is kept short."""
         shards = {Region(piece.start, piece.stop): piece.data} if piece.stop > piece.start else {}
         held = Held(tensor.dtype, tensor.shape, True, None, shards)
-        key = self._keys.setdefault((piece.identity, held.shape, held.dtype), path)
+        key = self._key(tensor, (piece.identity, held.shape, held.dtype), path)
         self._held.setdefault(key, held)
         self._teams[pieces.team_of(tensor)] = tensor
-        self._aliases.append(tensor)
         return key
 
-    def _other(self, tensor: torch.Tensor, path: str) -> str:
+    def _other(self, tensor: torch.Tensor, path: str, in_model: bool) -> str:
         check_storable(tensor, path)
         if isinstance(tensor, ShardedTensor):  # A view that reorders or drops elements.
             tensor = tensor.full()
         elif isinstance(part := local_part(tensor), ShardedTensor):
             self._teams[pieces.team_of(part)] = part
-        key = self._keys.setdefault(identity(tensor), path)
+        # A model's buffer is rank 0's, but an object that holds it too gets each rank's own back.
+        is_buffer = in_model and not isinstance(tensor, nn.Parameter) and not is_distributed(tensor)
+        key = self._key(tensor, (identity(tensor), is_buffer), path)
         self._others.setdefault(key, tensor)
-        self._aliases.append(tensor)
+        if id(tensor) in self._unsharded:
+            self._may_differ.add(key)
         return key
 
-
-def _tensors_in(value: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
+    def _key(self, tensor: torch.Tensor, alike: Hashable, path: str) -> str:
+        if path in self._held or path in self._others:
+            raise UsageError(f"two tensors have the path {path}, since their keys are written alike: rename one")
+        self._aliases.append(tensor)
+        return self._keys.setdefault(alike, path)

@@ -63,16 +63,40 @@ def encode(value: Any, path: str, special: Callable[[Any, str], Json | None], de
 
     if isinstance(value, Mapping):
         if not isinstance(value, Counter) and all(type(key) is str for key in value):
-            return {("$" + key if key.startswith("$") else key): item(key, inner) for key, inner in value.items()}
-        pairs = [[item("key", key), item(key, inner)] for key, inner in value.items()]
+            return {escaped(key): item(key, inner) for key, inner in value.items()}
+        pairs = [[encode(key, path, _no_tensors, depth + 1), item(key, inner)] for key, inner in value.items()]
         return {"$counter" if isinstance(value, Counter) else "$dict": pairs}
-    if isinstance(value, list | tuple | set | frozenset | deque):
+    if isinstance(value, set | frozenset):
+        return _encode_collection(value, [encode(member, path, _no_tensors, depth + 1) for member in value])
+    if isinstance(value, list | tuple | deque):
         return _encode_collection(value, [item(index, inner) for index, inner in enumerate(value)])
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
         if isinstance(value, np.generic):
             return {"$numpy": [value.dtype.name, _encode_scalar(value.item(), path)]}
         return {"$ndarray": special(torch.from_numpy(value.copy()), path)}
     return _encode_scalar(value, path)
+
+
+def escaped(key: str) -> str:
+    """A string key as `encode` writes it."""
+    return "$" + key if key.startswith("$") else key
+
+
+def tensor_keys(tree: Json) -> Iterator[str]:
+    """Of the tensors that an encoded value refers to."""
+    if isinstance(tree, dict) and "$tensor" in tree:
+        yield tree["$tensor"]
+    elif isinstance(tree, dict | list):
+        for item in tree.values() if isinstance(tree, dict) else tree:
+            yield from tensor_keys(item)
+
+
+def _no_tensors(value: Any, path: str) -> None:
+    if isinstance(value, torch.Tensor):
+        raise UsageError(
+            f"cannot save {path}: it has a tensor as a key or in a set, which no loaded tensor would equal. "
+            "Use names in place of the tensors"
+        )
 
 
 def _encode_collection(value: Any, items: list[Json]) -> Json:

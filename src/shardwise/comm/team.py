@@ -58,6 +58,8 @@ class Team:
         members = tuple(range(world) if ranks is None else ranks)
         if me not in members:
             raise UsageError(f"rank {me} is not among {name_ranks(members)}: only those ranks may make this call")
+        if len(members) > 1 and not dist.is_initialized():
+            raise UsageError("this call needs the other ranks, so it must come before destroy_process_group()")
         team = _open.get(members)
         # Ranks collect garbage at different times. One claim, on any rank, keeps the team open for all.
         pin = team.holds.any_claim() if team is not None and team.watch.fault is None else None
@@ -67,7 +69,9 @@ class Team:
         reuse = pin is not None
         if len(members) > 1:
             check = team.watch.check if team is not None and reuse else lambda: None
-            store, reuse = roll_call(_torch.default_store(), members, me, timeout or DEFAULT_TIMEOUT, reuse, check)
+            # After a fault nothing else would tell this rank that the others are not coming.
+            patience = timeout or (team.watch.timeout if team is not None and team.watch.fault else DEFAULT_TIMEOUT)
+            store, reuse = roll_call(_torch.default_store(), members, me, patience, reuse, check)
         if team is None or not reuse:
             team = _open[members] = cls(members, members.index(me), store)
             _stay_at_exit()

@@ -1,7 +1,7 @@
 """To and from PyTorch's distributed checkpoint, with its own reader and writer."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -17,7 +17,7 @@ from shardwise.checkpoint.errors import CheckpointError
 from shardwise.checkpoint.foreign.rewrite import Unread
 from shardwise.checkpoint.reader import Reader
 from shardwise.checkpoint.storage import Folder
-from shardwise.checkpoint.values import Stored, map_leaves
+from shardwise.checkpoint.values import Stored, children, join, map_leaves
 from shardwise.errors import UsageError
 
 METADATA = ".metadata"
@@ -58,7 +58,27 @@ def read_dcp(folder: Folder) -> dict[str, Any]:
             node[name] = source.value(key, record)
     if all(isinstance(value, Unread) for value in state.values()):
         return {"model": state}
-    return {key: _repaired(value) for key, value in state.items()}
+    state = {key: _repaired(value) for key, value in state.items()}
+    if numbered := [path for path, found in _dicts(state) if found and all(map(_is_digits, found))]:
+        warnings.warn(
+            f"PyTorch's format has only text keys, so any numbers in {_listed(numbered)} are text now", stacklevel=1
+        )
+    return state
+
+
+def _is_digits(key: Any) -> bool:
+    return isinstance(key, str) and key.isdigit()
+
+
+def _dicts(value: Any, path: str = "") -> Iterator[tuple[str, Mapping[Any, Any]]]:
+    if isinstance(value, Mapping) and path:
+        yield path, value
+    for key, item in (children(value) or {}).items():
+        yield from _dicts(item, join(path, key))
+
+
+def _listed(paths: list[str]) -> str:
+    return ", ".join(paths[:5]) + (f" and {len(paths) - 5} more" if len(paths) > 5 else "")
 
 
 def _repaired(node: Any) -> Any:
@@ -99,6 +119,11 @@ def write_dcp(reader: Reader, folder: Folder) -> None:
             return map_leaves(real, super().lookup_object(index))
 
     state = map_leaves(stand_in, reader.manifest.saved_state())
+    lossy = [path for path, found in _dicts(state) if not all(isinstance(key, str) for key in found)]
+    if lossy := lossy + [key for key, value in state.items() if isinstance(value, Mapping) and not value]:
+        warnings.warn(
+            f"PyTorch's format turns keys into text and drops empty dicts, as in {_listed(lossy)}", stacklevel=1
+        )
     # With one file for all tensors, the writer would keep them all in memory.
     writer = FileSystemWriter(_local(folder), single_file_per_rank=False)
     with _plain_errors(f"could not write {folder}"):

@@ -61,6 +61,9 @@ class Folder(ABC):
     def remove_if_empty(self) -> None:  # noqa: B027
         """For stores in which an empty folder exists."""
 
+    def is_link(self) -> bool:
+        return False
+
     def close(self) -> None:  # noqa: B027
         """Let go of what `read_into` holds."""
 

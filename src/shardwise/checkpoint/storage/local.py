@@ -74,6 +74,9 @@ class LocalFolder(Folder):
         with suppress(OSError):
             self._path.rmdir()
 
+    def is_link(self) -> bool:
+        return self._path.is_symlink()
+
     def close(self) -> None:
         _close_all(self._open)
 
