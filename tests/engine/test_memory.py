@@ -96,7 +96,6 @@ def test_an_outsized_unit_is_held_once_and_gathered_once_a_step(transport):
     def job(rank):
         planned = shardwise.plan(tied(), world_size=3, inputs=tokens, **options).choice(3)
         model = shardwise.shard(tied(), **options)
-        copied = shardwise.report(copy.deepcopy(model))
         optimizer = torch.optim.SGD(model.parameters())
         with torch.no_grad():
             model(tokens)
@@ -107,13 +106,30 @@ def test_an_outsized_unit_is_held_once_and_gathered_once_a_step(transport):
             optimizer.step()
         gathered = shardwise.report(model).gathered_bytes - before.gathered_bytes
         assert (planned.weight_bytes, planned.gathered_bytes) == (reading.weight_bytes, gathered)
-        assert copied.weight_bytes == pytest.approx(table / 3 + UNIT_BYTES, rel=0.001)
         if transport == "network":
             assert reading.weight_bytes + reading.buffer_bytes == pytest.approx(table + 3 * UNIT_BYTES, rel=0.001)
             assert gathered == pytest.approx(table + 6 * UNIT_BYTES, rel=0.001)
         check(Program(build=tied, loss=loss, options=options), rank)
 
     run_ranks(job, 3)
+
+
+def test_an_outsized_unit_gets_no_second_buffer_when_ranks_differ():
+    def job(rank):
+        model = shardwise.shard(tied(), units=[nn.Embedding, nn.Linear], transport="network")
+        optimizer, tokens, seen = torch.optim.SGD(model.parameters(), lr=1e-6), torch.arange(6), []
+        for alone, idle in [(False, False), (True, False), (False, True), (False, False)]:
+            if alone and rank == 0:
+                with torch.no_grad():
+                    model(tokens)
+            dist.barrier()
+            if not (idle and rank == 0):
+                model(tokens).sum().backward()
+            optimizer.step()
+            seen.append(shardwise.report(model).buffer_bytes)
+        return seen[-1] - seen[0]
+
+    assert max(run_ranks(job, 2)) <= 3 * UNIT_BYTES
 
 
 def test_checkpointing_across_units_keeps_no_more_weights():

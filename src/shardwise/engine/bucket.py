@@ -37,6 +37,8 @@ class Bucket:
         self._early_divisor, self._late_divisor = (ranks, 1) if early else (1, ranks)
         keep_whole = unit.resident and self.compute_dtype == dtype
         self.flat = self.sharding.transport.allocate(layout, dtype, keep_whole, settings.host_memory)
+        self._has_own_buffer = settings.stage == 3 and self.flat.whole is not None and not self.flat.always_current
+        self._zeros: torch.Tensor | None = None
         self.name = self.sharding.team.mailbox.register(self)
         self.slots: dict[int, Slot] = {}
         self.offsets = [placement.offset for placement in layout.placements]
@@ -56,6 +58,7 @@ class Bucket:
 
     def stage(self, slot: "Slot", gradient: torch.Tensor) -> None:
         if self.staged is None:
+            self._zeros = None
             self.staged = self.sharding.transport.gradient_pool.lease(self.layout.numel, self.reduce_dtype)
         target, divisor = slot.view_in(self.staged), self._early_divisor
         if gradient.device != target.device:
@@ -72,6 +75,11 @@ class Bucket:
     def reduce(self) -> tuple[Ticket, torch.Tensor | None]:
         """Launch the reduction of what is staged, if only nothing. The buffer is in use until the ticket is done."""
         staged, transport = self._take_staged(), self.sharding.transport
+        if staged is None and self._has_own_buffer:
+            # The transport would take zeros from the gather pool, which has no buffer this large.
+            if self._zeros is None:
+                self._zeros = transport.gradient_pool.lease(self.layout.numel, self.reduce_dtype).zero_()
+            staged = self._zeros
         add = self._inbox is not None
         inbox = self._inbox = self._open_inbox()
         dtype = self.reduce_dtype
@@ -113,11 +121,11 @@ class Bucket:
             for index, slot in self.slots.items():
                 if used >> index & 1:
                     slot.deliver(inbox[slot.within_slice])
-        self.used, self._inbox, self._late = 0, None, None
+        self.used, self._inbox, self._late, self._zeros = 0, None, None, None
 
     def free(self) -> None:
         """The runner may refer to this bucket until the next delivery, but its memory can go."""
-        self.slots, self.staged, self._inbox, self._late = {}, None, None, None
+        self.slots, self.staged, self._inbox, self._late, self._zeros = {}, None, None, None, None
         del self.flat, self.inboxes
 
     def _open_inbox(self) -> torch.Tensor:

@@ -56,7 +56,7 @@ class Unit:
                 if id(old) not in memo:
                     memo[id(old)] = Sharding.create(old.transport, old.settings, old.runner)
                 sharding, claim = memo[id(old)]
-                unit = Unit(sharding, self.label, resident=sharding.settings.stage < 3)  # A copy may never be run.
+                unit = Unit(sharding, self.label, self.resident)
                 shards = {}
                 for bucket in self.buckets:
                     unit.buckets.append(copy := Bucket(unit, bucket.layout, bucket.dtype, bucket.exempt))
@@ -88,6 +88,7 @@ class Whole:
 
     flats: dict[Bucket, torch.Tensor]
     ticket: Ticket
+    passing: bool = False  # It goes when it is unpinned, even if the unit is resident.
 
 
 class Gathering:
@@ -148,7 +149,8 @@ class Gathering:
                 bucket: fetch(grid, bucket.name, bucket.flat.local, doing).to(grid.device, self._dtype(bucket))
                 for bucket in self.unit.buckets
             }
-        return Whole(flats, Ticket(done=True))
+        # Stage 3 has no room for a second copy beside the buffer that the next gather will fill.
+        return Whole(flats, Ticket(done=True), passing=self.sharding.settings.stage == 3)
 
     def pin(self, whole: Whole) -> None:
         if not self.pins:
@@ -161,7 +163,7 @@ class Gathering:
         if not self.pins:
             for storage in [storage for storage, (owner, _) in pinned_buffers.items() if owner is self]:
                 del pinned_buffers[storage]
-            if not self.stays:
+            if not self.stays or (self.whole is not None and self.whole.passing):
                 self.whole = None
 
     def _dtype(self, bucket: Bucket) -> torch.dtype:
