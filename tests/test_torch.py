@@ -177,6 +177,18 @@ def test_modules():
     assert old() is None
 
 
+def test_views_wrappers_and_hook_tables():
+    from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+    plain, layer = torch.ones(2, 2), nn.Linear(1, 1)
+    assert [_torch.is_view(tensor) for tensor in (plain, plain.t())] == [False, True]
+    for test in (_torch.is_wrapper, _torch.is_collective_result):
+        assert [test(tensor) for tensor in (plain, layer.weight, AsyncCollectiveTensor(plain))] == [False, False, True]
+    for kind in ("forward_pre", "forward", "full_backward_pre", "full_backward"):
+        getattr(layer, f"register_{kind}_hook")(print)
+    assert [list(table.values()) for table in _torch.call_hooks(layer)] == [[print]] * 4
+
+
 def test_frames():
     assert _torch.current_frame_of(threading.get_ident()).f_back is sys._getframe()
     optimizer, found = torch.optim.SGD([nn.Parameter(torch.ones(1))]), []

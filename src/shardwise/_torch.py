@@ -76,6 +76,10 @@ def version(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._base is not None
+
+
 def keeping_versions(tensors: Iterable[torch.Tensor]) -> Any:
     """A context whose in-place edits of `tensors` go unnoticed by the graphs that saved them."""
     return torch.autograd._unsafe_preserve_version_counter(tuple(tensors))
@@ -208,6 +212,10 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def call_hooks(module: nn.Module) -> list[dict[int, Any]]:
+    return [module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks]
+
+
 def is_batch_norm(module: nn.Module) -> bool:
     return isinstance(module, nn.modules.batchnorm._BatchNorm)
 
@@ -316,6 +324,12 @@ def before_threads_are_joined(callback: Callable[[], None]) -> None:
 DispatchMode = torch.utils._python_dispatch.TorchDispatchMode
 no_dispatch_modes: Callable[[], Any] = torch.utils._python_dispatch._disable_current_modes
 PARAMETER_MARK = "_is_param"  # makes a tensor subclass count as a Parameter
+
+
+def is_scattering(frames: Iterable[FrameType]) -> bool:
+    """Inside `distribute_tensor`, whose scatter reads its inputs' memory without asking a subclass."""
+    inside = (frame for frame in frames if frame.f_code.co_name == "distribute_tensor")
+    return any(frame.f_locals.get("src_data_rank") is not None for frame in inside)
 
 
 def follow_view_in_place(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -33,7 +33,7 @@ from shardwise.planning.precision import Precision, PrecisionLike, resolve_preci
 from shardwise.planning.recompute import Recompute, choose_recomputed
 from shardwise.planning.selectors import Selectors, select_parameters
 from shardwise.planning.sizes import parse_size
-from shardwise.planning.units import Partition, Units, partition
+from shardwise.planning.units import Partition, Units, partition, weights_used
 from shardwise.tensor.optimizer import install_hooks
 
 ModelT = TypeVar("ModelT", bound=nn.Module)
@@ -108,7 +108,7 @@ def shard(
         budget = Budget(limit, model, parts, blocks, _setup(way, settings, away), stage) if limit else None
         sharding = _shard_tensors(model, parts, ignored, sources, way, settings)
 
-    attach_scopes(model, parts, dtypes.compute)
+    attach_scopes(model, parts, dtypes.compute, ignored)
     switches = [_recompute_switch(block, parts) for block in blocks]
     if budget is not None:
         budget.attach(model, sharding, switches, fixed=recompute is not None)
@@ -152,8 +152,7 @@ def _shard_tensors(
 
 def _recompute_switch(block: nn.Module, parts: Partition) -> Callable[[], None]:
     """What makes `block` recompute. It holds the block weakly, since `memory=` keeps it in a hook on the model."""
-    places = parts.gathers.get(block) or [(m, name) for m in block.modules() for name in _torch.own_parameters(m)]
-    entries, weak = [(_torch.own_parameters(owner), name) for owner, name in places], ref(block)
+    entries, weak = [(_torch.own_parameters(owner), name) for owner, name in weights_used(block, parts)], ref(block)
     return lambda: None if (module := weak()) is None else recompute_in_backward(module, entries)
 
 

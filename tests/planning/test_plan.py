@@ -24,6 +24,11 @@ def gpt2():
     return transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=64, n_layer=3, n_head=2, vocab_size=500)), TEXT
 
 
+def mostly_a_tied_embedding():
+    config = transformers.GPT2Config(n_embd=32, n_layer=2, n_head=2, vocab_size=34_000, n_positions=8)
+    return transformers.GPT2LMHeadModel(config), {**TEXT, "input_ids": TOKENS[:1, :8], "labels": TOKENS[:1, :8]}
+
+
 def vision_transformer():
     model = transformers.ViTForImageClassification(transformers.ViTConfig(**SIZES, image_size=32, patch_size=4))
     return model, {"pixel_values": torch.randn(2, 3, 32, 32), "labels": torch.tensor([0, 1])}
@@ -33,7 +38,9 @@ def is_block(module):
     return isinstance(module, transformers.GradientCheckpointingLayer | nn.Embedding)
 
 
-@pytest.mark.parametrize(("build", "stage_too"), [(llama, 2), (gpt2, 1), (vision_transformer, 0)])
+@pytest.mark.parametrize(
+    ("build", "stage_too"), [(llama, 2), (gpt2, 1), (vision_transformer, 0), (mostly_a_tied_embedding, 2)]
+)
 def test_peak_is_within_a_tenth_of_what_is_measured(build, stage_too):
     def job(rank):
         gc.freeze()  # The measure walks every object, and the imported ones are most of them.

@@ -36,10 +36,12 @@ def sgd(model):
     return torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, foreach=False)
 
 
-def parallel(mesh):
+def parallel(mesh, model=None, **options):
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-    return parallelize_module(build(), mesh["tensor"], {"*.up": ColwiseParallel(), "*.down": RowwiseParallel()})
+    return parallelize_module(
+        model or build(), mesh["tensor"], {"*.up": ColwiseParallel(), "*.down": RowwiseParallel()}, **options
+    )
 
 
 @pytest.mark.parametrize("axis", ["tensor", "replicate"])
@@ -93,3 +95,19 @@ def test_clipping_and_fused_adam_when_every_parameter_is_a_dtensor():
         torch.testing.assert_close(run(model, data.chunk(2)[rank // 2]), run(without_norms(build()), data))
 
     run_ranks(job, 4)
+
+
+def test_deferred_weights_are_split_where_they_are_and_never_sent():
+    def job(rank):
+        mesh = init_device_mesh("cpu", (1, 2), mesh_dim_names=("shard", "tensor"))
+        with shardwise.deferred_init():
+            refused, split, whole = build(), build(), build()
+        with pytest.raises(shardwise.ShardwiseError, match="src_data_rank=None"):
+            parallel(mesh, refused)
+        with pytest.raises(shardwise.ShardwiseError, match="no values to send"), torch.no_grad():
+            torch.distributed.broadcast(whole[0].up.weight, 0)
+        shardwise.shard(parallel(mesh, split, src_data_rank=None), mesh=mesh, units=Block)
+        shardwise.shard(whole)
+        torch.testing.assert_close(train(split, sgd(split), range(2)), train(whole, sgd(whole), range(2)))
+
+    run_ranks(job, 2)

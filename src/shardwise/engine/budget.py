@@ -11,6 +11,7 @@ import warnings
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import torch
@@ -48,7 +49,7 @@ class Budget:
         self._activations_known = False
         self._require_fit(self._planner.estimate(self._stage, len(blocks)))
         try:
-            self._shadow = Shadow(model, parts, blocks, setup.precision)
+            self._shadow = Shadow(model, parts, blocks, setup.precision, in_training=True)
         except (RuntimeError, TypeError) as error:
             raise UsageError(
                 f"memory= rehearses on a copy of the model, which cannot be made ({error}). Set stage= and recompute="
@@ -68,8 +69,9 @@ class Budget:
     def __call__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if not torch.is_grad_enabled():
             return
-        size = sum(leaf.numel() for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor))
-        if size > self._largest_batch:
+        inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        size = sum(tensor.numel() for tensor in inputs)
+        if size > self._largest_batch and any(tensor.requires_grad for tensor in chain(inputs, model.parameters())):
             self._rehearse(model, Batch(args, kwargs))
             self._largest_batch = size
 

@@ -1,6 +1,7 @@
 """`deferred_init`: tensors that record what a constructor does to them, and hold no values."""
 
 import copy
+import sys
 import weakref
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from torch import nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from shardwise import _torch
+from shardwise.comm.activity import frames
 from shardwise.engine.recipe import Memory, Recipe, Replay, Step, name_of
 from shardwise.errors import UnsupportedError
 from shardwise.tensor.operands import Call, Operator
@@ -60,7 +62,7 @@ class DeferredTensor(torch.Tensor):
         if name.endswith("_like") or name.startswith("new_"):
             return call.run(lambda t: torch.empty_like(t._meta, device=call.kwargs.get("device") or t.device))  # type: ignore[attr-defined]
         recorded = call.operator.written or func.is_view or name in _COPIES or _torch.is_composite(func)
-        return _record(call) if recorded else _run_now(call)
+        return _record(call) if recorded or "c10d" in func.namespace else _run_now(call)
 
     def recipe(self) -> Recipe:
         memory, offset = self._memory, int(self.storage_offset())
@@ -134,8 +136,11 @@ def _is_ordinary_factory(args: Any, kwargs: dict[str, Any]) -> bool:
 
 def _record(call: Call) -> Any:
     func, written = call.operator.func, call.written()
-    if "c10d" in func.namespace:
-        raise UnsupportedError("a weight from deferred_init() has no values to send. Call shard() first")
+    if "c10d" in func.namespace or (func.is_view and _torch.is_scattering(frames(sys._getframe()))):
+        raise UnsupportedError(
+            "a weight from deferred_init() has no values to send. Call shard() first. For tensor parallelism, seed "
+            "the ranks alike and pass src_data_rank=None to parallelize_module"
+        )
     if _torch.is_composite(func):
         return _torch.run_composite(func, *call.args, **call.kwargs)
     if any(not isinstance(tensor, DeferredTensor) for tensor in written) or _NEEDS_VALUES.intersection(func.tags):

@@ -6,12 +6,12 @@ parameters and keep no state, so a deep copy works by itself, and an unpickled m
 """
 
 import itertools
+from collections.abc import Collection
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
 from shardwise import _torch
 from shardwise.engine import calls, saved, strays
@@ -20,10 +20,12 @@ from shardwise.engine.calls import ModuleCall
 from shardwise.engine.unit import Gathering, Whole, written_in_forward
 from shardwise.engine.weights import stand_in
 from shardwise.errors import UnsupportedError
+from shardwise.planning.casting import Copy, cast_arguments, cast_results, layers_in_own_dtype, own_dtype
 from shardwise.planning.units import Partition
 from shardwise.tensor.parameter import ShardedParameter, sharded_part
 
 Entry = tuple[dict[str, Any], str]  # a module's table of parameters, and a name in it
+CastTo = torch.dtype | Literal["own"] | None
 
 _keys = itertools.count()
 # torch.compile guards on the ids of hooks. With ids of their own, equal blocks would each be compiled anew.
@@ -31,7 +33,7 @@ _SCOPE_ID, _CAST_ID = -1, -2
 
 
 class Scope:
-    def __init__(self, entries: list[Entry], is_unit: bool, cast_to: torch.dtype | None) -> None:
+    def __init__(self, entries: list[Entry], is_unit: bool, cast_to: CastTo) -> None:
         self.entries, self.is_unit, self.cast_to = entries, is_unit, cast_to
         self.key = next(_keys)
 
@@ -43,10 +45,19 @@ class Scope:
         _torch.add_final_forward_hook(module, _SCOPE_ID, leave)
 
     def cast_inputs(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        return tree_map_only(torch.Tensor, self._cast, (args, kwargs))
+        copies: list[Copy] = []
+        dtype = self.cast_to if isinstance(self.cast_to, torch.dtype) else own_dtype(module)
+        arguments = cast_arguments(args, kwargs, dtype, copies)
+        if copies and (self.is_unit or not torch.compiler.is_compiling()):  # A compiled layer's call has no end here.
+            self._write_back_at_end(module, copies)
+        return arguments
 
-    def _cast(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.to(self.cast_to) if tensor.is_floating_point() else tensor
+    @_torch.never_compiled
+    def _write_back_at_end(self, module: nn.Module, copies: list[Copy]) -> None:
+        stack = calls.current.stack
+        if not stack or stack[-1].module is not module:
+            stack.append(ModuleCall(module, self.key))
+        stack[-1].cleanups += [copy.write_back for copy in copies]
 
     def enter_layer(self, module: nn.Module, args: Any) -> None:
         if torch.compiler.is_compiling():  # A graph break at every layer would undo the compiler's work.
@@ -186,18 +197,26 @@ def _unwind_before_saving(module: nn.Module, prefix: str, keep_vars: bool) -> No
     calls.unwind_abandoned()
 
 
-def attach_scopes(model: nn.Module, partition: Partition, compute: torch.dtype | None) -> None:
+def attach_scopes(
+    model: nn.Module, partition: Partition, compute: torch.dtype | None, ignored: Collection[torch.Tensor]
+) -> None:
     """Hook every unit, every layer with weights, and every module through which a call could reach a unit."""
     units = set(partition.modules)
+    casts: dict[nn.Module, CastTo] = {}
+    if compute is not None and ignored:
+        for layer in layers_in_own_dtype(model, ignored, compute):
+            casts.update(dict.fromkeys(layer.modules()))
+            casts[layer] = "own"
+            cast_results(layer, compute)
     for module in model.modules():
         table = _torch.own_parameters(module)
         own: list[Entry] = [(table, name) for name, value in table.items() if sharded_part(value) is not None]
-        cast_to = None if _torch.is_batch_norm(module) else compute
+        cast_to = casts.get(module, None if _torch.is_batch_norm(module) else compute)
         if module in partition.gathers:
             entries = [(_torch.own_parameters(owner), name) for owner, name in partition.gathers[module]]
             scope = Scope(entries, is_unit=True, cast_to=cast_to)
-        elif own or not units.isdisjoint(module.modules()):
-            scope = Scope(own, is_unit=False, cast_to=cast_to if own else None)
+        elif own or cast_to == "own" or not units.isdisjoint(module.modules()):
+            scope = Scope(own, is_unit=False, cast_to=cast_to if own or cast_to == "own" else None)
         else:
             continue
         scope.attach(module)

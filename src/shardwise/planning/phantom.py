@@ -13,6 +13,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from shardwise import _torch
+from shardwise.errors import UnsupportedError
 from shardwise.tensor.operands import Call, Operator, map_tensors
 
 # These choose positions, as a router of experts does. On random values they spread their choices evenly.
@@ -75,11 +76,13 @@ class _Result(NamedTuple):
 class Meter(_torch.DispatchMode):
     """Runs operators on phantoms, and counts the bytes of the tensors made under it that are alive."""
 
-    def __init__(self, known: dict[Hashable, Any], on_read: Callable[[int], None] = lambda owner: None) -> None:
+    def __init__(
+        self, known: dict[Hashable, Any], on_read: Callable[[int], None] = lambda owner: None, alone: bool = False
+    ) -> None:
         """`known` keeps the shapes of results, since a model's layers repeat. `on_read` is told of each weight used."""
         super().__init__()  # type: ignore[no-untyped-call]
         self.live = self.peak = 0
-        self._known, self._on_read = known, on_read
+        self._known, self._on_read, self._alone = known, on_read, alone
 
     def allocate(self, geometry: Geometry) -> Phantom:
         self._count(block := Block(), geometry.numel * geometry.dtype.itemsize)
@@ -89,6 +92,8 @@ class Meter(_torch.DispatchMode):
         self.peak = max(self.peak, self.live + extra)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._alone and "c10d" in func.namespace:
+            raise UnsupportedError("its forward calls a collective, which the other ranks would take for a real one")
         if func not in self._known:
             self._known[func] = Operator(func)
         call = Call(self._known[func], args, kwargs or {})
@@ -97,8 +102,8 @@ class Meter(_torch.DispatchMode):
             if isinstance(tensor, Phantom) and tensor.block.owner is not None:
                 self._on_read(tensor.block.owner)
         results = self._run(call, operands)
-        # Autograd sums plain gradients in place, and phantoms out of place.
-        if not (func is torch.ops.aten.add.Tensor and _torch.in_backward()):
+        # Autograd sums phantom gradients out of place, and plain ones in place unless the first is a view.
+        if not (func is torch.ops.aten.add.Tensor and _torch.in_backward() and not _torch.is_view(operands[0])):
             self.note_peak()
         return results
 

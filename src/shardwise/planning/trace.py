@@ -4,18 +4,22 @@ import copy
 from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass
 from functools import partial, wraps
+from types import FunctionType
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from shardwise import _torch
 from shardwise.errors import UsageError
+from shardwise.planning import host_random
+from shardwise.planning.casting import cast_arguments, cast_results, layers_in_own_dtype, own_dtype
 from shardwise.planning.phantom import Block, Geometry, Meter, Phantom, phantom
 from shardwise.planning.precision import Precision, compute_dtype, exempt_parameters
 from shardwise.planning.recompute import call_recomputed
 from shardwise.planning.units import Partition
+from shardwise.tensor import ShardedTensor
 
 Loss = Callable[[Any], torch.Tensor]
 
@@ -42,7 +46,11 @@ class Batch(NamedTuple):
 
     def copy(self) -> "Batch":
         """On the CPU and free of any graph. Objects are copied too, since forward may fill a cache that it is given."""
-        tensors = [leaf for leaf in tree_leaves((self.args, self.kwargs)) if isinstance(leaf, torch.Tensor)]
+        leaves = tree_leaves((self.args, self.kwargs))
+        weights = (parameter for leaf in leaves if isinstance(leaf, nn.Module) for parameter in leaf.parameters())
+        if any(isinstance(weight, ShardedTensor) for weight in weights):
+            raise UsageError("an argument is a sharded model, which one rank cannot copy")
+        tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
         memo = {id(tensor): _for_the_cpu(tensor).requires_grad_(tensor.requires_grad) for tensor in tensors}
         return Batch(*copy.deepcopy((self.args, self.kwargs), memo), self.loss)
 
@@ -64,7 +72,17 @@ def guess_trace(model: nn.Module, parts: Partition) -> Trace:
 class Shadow:
     """A copy of a model that is not yet sharded. `blocks` are the modules that a trace may recompute."""
 
-    def __init__(self, model: nn.Module, parts: Partition, blocks: list[nn.Module], precision: Precision) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        parts: Partition,
+        blocks: list[nn.Module],
+        precision: Precision,
+        *,
+        in_training: bool = False,
+    ) -> None:
+        """A trace that is made `in_training` must reach neither the user's hooks nor other ranks."""
+        self._in_training = in_training
         self._known: dict[Hashable, Any] = {}
         self._events: list[Event] = []
         self._meter = Meter(self._known)
@@ -83,12 +101,21 @@ class Shadow:
             memo[id(parameter)] = twin
         memo.update({id(buffer): _for_the_cpu(buffer) for buffer in model.buffers()})
         self.model, self._blocks = copy.deepcopy((model, blocks), memo)
+        if in_training:
+            _drop_shared_hooks(self.model)
         for module in dict.fromkeys((*parts.gathers, *blocks)):
             self._watch(memo[id(module)], _units_held(module, parts, unit_of))
         if precision.compute is not None:
+            ignored = {parameter for parameter in model.parameters() if parameter not in unit_of}
+            uncast = layers_in_own_dtype(model, ignored, precision.compute)
+            inside = {inner for layer in uncast for inner in layer.modules()}
             for module in model.modules():
-                if (module in parts.gathers or _torch.own_parameters(module)) and not _torch.is_batch_norm(module):
-                    memo[id(module)].register_forward_pre_hook(partial(_cast, precision.compute), with_kwargs=True)
+                casts = module in parts.gathers or _torch.own_parameters(module)
+                if module in uncast or (casts and module not in inside and not _torch.is_batch_norm(module)):
+                    dtype = own_dtype(module) if module in uncast else precision.compute
+                    memo[id(module)].register_forward_pre_hook(partial(_cast, dtype), with_kwargs=True)
+            for layer in uncast:
+                cast_results(memo[id(layer)], precision.compute)
 
     def follow_modes(self, model: nn.Module) -> None:
         for twin, module in zip(self.model.modules(), model.modules(), strict=False):
@@ -97,10 +124,10 @@ class Shadow:
     def trace(self, batch: Batch, recomputed: int, parks: bool) -> Trace:
         """With the first `recomputed` blocks recomputed. If it `parks`, saved activations leave the device."""
         self._recomputed = set(self._blocks[:recomputed])
-        self._meter = Meter(self._known, self._on_read)
+        self._meter = Meter(self._known, self._on_read, alone=self._in_training)
         forward = self._events = []
         hooks = (self._park, self._fetch) if parks else (torch.Tensor.detach, lambda tensor: tensor)
-        with torch.random.fork_rng([]), torch.inference_mode(False), torch.enable_grad():
+        with torch.random.fork_rng([]), host_random.forked(), torch.inference_mode(False), torch.enable_grad():
             args, kwargs, _ = batch.copy()
             with self._meter:
                 with torch.autograd.graph.saved_tensors_hooks(*hooks):
@@ -166,7 +193,15 @@ def _for_the_cpu(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _cast(dtype: torch.dtype, module: nn.Module, args: Any, kwargs: Any) -> Any:
-    return tree_map_only(torch.Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, (args, kwargs))
+    return cast_arguments(args, kwargs, dtype, [])
+
+
+def _drop_shared_hooks(model: nn.Module) -> None:
+    """A function is not copied with its model, and would hand phantoms to whatever it refers to."""
+    for table in (table for module in model.modules() for table in _torch.call_hooks(module)):
+        for key, hook in list(table.items()):
+            if isinstance(hook.func if isinstance(hook, partial) else hook, FunctionType):
+                del table[key]
 
 
 def _usual_loss(output: Any) -> torch.Tensor:

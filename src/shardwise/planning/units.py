@@ -84,6 +84,11 @@ def partition(model: nn.Module, units: Units, ignored: Collection[nn.Parameter] 
     return Partition(modules, plans, gathers)
 
 
+def weights_used(block: nn.Module, parts: Partition) -> list[tuple[nn.Module, str]]:
+    """As (owner, attribute): the weights below `block`, except those that units inside it gather for themselves."""
+    return parts.gathers[block] if block in parts.gathers else list(_reach(block, set(parts.modules)))
+
+
 def outsized_unit(units: Sequence[UnitPlan], precision: Precision, offloaded: bool) -> int | None:
     """The unit that is too large to share a pooled buffer with any other, as a tied embedding often is.
 
