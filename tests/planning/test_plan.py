@@ -79,10 +79,7 @@ def test_buffers_and_traffic_are_the_engines():
             assert choice.reduced_bytes == seen.reduced_bytes - before.reduced_bytes, case
             assert choice.weight_bytes == seen.weight_bytes + sum(buffer.nbytes for buffer in model.buffers()), case
             assert rank or choice.optimizer_bytes == seen.optimizer_bytes, case
-            # Whether a reduction finds a free buffer to receive in depends on when it runs.
-            slack = max(seen.units.values()) * 4 / world if stage == 3 else 0
-            held = seen.gradient_bytes + seen.buffer_bytes
-            assert abs(choice.gradient_bytes + choice.buffer_bytes - held) <= slack, case
+            assert choice.gradient_bytes + choice.buffer_bytes == seen.gradient_bytes + seen.buffer_bytes, case
 
     run_ranks(job, world)
 

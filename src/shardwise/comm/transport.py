@@ -35,6 +35,12 @@ class Transport:
         # Two pools, because the lane writes the first and the arithmetic writes the second.
         self.gather_pool = Pool.on(grid.device)
         self.gradient_pool = Pool.on(grid.device)
+        # A reduction that borrowed a gather's buffer could hold it just when the next gather is launched.
+        self.scratch_pool = Pool.on(grid.device)
+
+    @property
+    def pooled_bytes(self) -> int:
+        return self.gather_pool.nbytes + self.gradient_pool.nbytes + self.scratch_pool.nbytes
 
     def allocate(self, layout: FlatLayout, dtype: torch.dtype, keep_whole: bool, elsewhere: Allocator | None) -> Flat:
         """Zeroed storage for weights. Every rank calls this. `elsewhere` provides memory that is off the device."""
@@ -57,4 +63,4 @@ class Transport:
         """A lane's job: accumulate this rank's slice of the sum of all ranks' `gradients`. None stands for zeros."""
         if gradients is None:
             gradients = self.gather_pool.lease(total.numel() * self.grid.shards, dtype).zero_()
-        self.grid.across_shards.reduce_scatter(total, gradients, add, self.gather_pool.lease)
+        self.grid.across_shards.reduce_scatter(total, gradients, add, self.scratch_pool.lease)

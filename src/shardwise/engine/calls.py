@@ -2,7 +2,8 @@
 
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch import nn
 
@@ -11,11 +12,12 @@ from shardwise.comm.activity import frames
 
 
 class ModuleCall:
-    __slots__ = ("cleanups", "key", "module", "reentries")
+    __slots__ = ("cleanups", "entries", "key", "module", "reentries")
 
     def __init__(self, module: nn.Module, key: int) -> None:
         self.module, self.key = module, key
         self.reentries = 0
+        self.entries: Sequence[tuple[dict[str, Any], str]] = ()  # the weights that it holds, by table and name
         self.cleanups: list[Callable[[], object]] = []
 
 

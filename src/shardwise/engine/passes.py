@@ -4,10 +4,9 @@ from collections.abc import Hashable, Iterable, Mapping
 from itertools import groupby
 from typing import Any
 
-from torch import nn
-
 from shardwise.comm import tape
 from shardwise.engine.bucket import Bucket, Slot
+from shardwise.engine.calls import ModuleCall
 from shardwise.engine.sharding import Sharding
 from shardwise.engine.unit import Unit
 from shardwise.tensor.parameter import sharded_parts
@@ -58,12 +57,16 @@ class Pass:
             self.sharding.tapes[self.key] = tape.learn(known, [step for step in trace if step in units], units.get)
 
 
-def guess_forward(module: nn.Module, first: Unit, held_throughout: bool) -> list[int]:
+def guess_forward(call: ModuleCall, first: Unit) -> list[int]:
     """Before the first pass: modules usually run in the order in which they were registered."""
-    slots = [part._slot for part in sharded_parts(p for _, p in module.named_parameters(remove_duplicate=False))]
-    units = [slot.bucket.unit for slot in slots if isinstance(slot, Slot)]
-    later = [u for u in units if u.sharding.team is first.sharding.team and not (held_throughout and u is first)]
-    return [unit.working.name for unit, _ in groupby([first, *later])]
+    held = dict.fromkeys(_units_of(table.get(name) for table, name in call.entries))  # for the whole call
+    uses = _units_of(parameter for _, parameter in call.module.named_parameters(remove_duplicate=False))
+    order = [first, *held, *(unit for unit in uses if unit not in held)]
+    return [unit.working.name for unit, _ in groupby(order) if unit.sharding.team is first.sharding.team]
+
+
+def _units_of(parameters: Iterable[object]) -> list[Unit]:
+    return [part._slot.bucket.unit for part in sharded_parts(parameters) if isinstance(part._slot, Slot)]
 
 
 def guess_backward(shardings: Iterable[Sharding]) -> list[int]:

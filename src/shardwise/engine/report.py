@@ -87,7 +87,7 @@ def report(model: nn.Module) -> Report:
         weight_bytes=sum(bucket.flat.own_bytes for bucket in buckets),
         gradient_bytes=sum(bucket.inboxes.nbytes for bucket in buckets),
         optimizer_bytes=sum(shard.local.nbytes for shard in state),
-        buffer_bytes=sum(transport.gather_pool.nbytes + transport.gradient_pool.nbytes for transport in transports),
+        buffer_bytes=sum(transport.pooled_bytes for transport in transports),
         gathered_bytes=traffic["gathered"],
         reduced_bytes=traffic["reduced"] + traffic["averaged"],
         tape_misses=traffic["tape misses"],

@@ -142,7 +142,7 @@ class Runner:
         elif calls.current.stack:
             entry = calls.current.stack[0]
             if entry.key not in sharding.tapes:
-                sharding.tapes[entry.key] = guess_forward(entry.module, unit, len(calls.current.stack) == 1)
+                sharding.tapes[entry.key] = guess_forward(entry, unit)
             self._pass = Pass(sharding, entry.key, backward=False)
             entry.cleanups.insert(0, self._end_pass)
         else:  # A weight is read from outside any module.

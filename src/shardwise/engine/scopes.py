@@ -105,6 +105,7 @@ def install(call: ModuleCall, entries: list[Entry], in_unit: bool) -> None:
             "torch.func transforms cannot run through sharded weights. Use torch.autograd.grad, or run the transform "
             "inside `with shardwise.gathered(model):`"
         )
+    call.entries = entries
     recording = torch.is_grad_enabled()
     wholes: dict[Gathering, Whole] = {}
     placed: list[tuple[dict[str, Any], str, ShardedParameter, torch.Tensor]] = []

@@ -81,7 +81,7 @@ class Footprint:
             self._of_unit.setdefault(group.unit, []).append((group, layout))
         self._of_parameter = {name: index for index, (group, _) in enumerate(self._trained) for name in group.numels}
         # The engine's own pools, on memory that does not exist.
-        self.gather_pool, self.gradient_pool = Pool.on(torch.device("meta")), Pool.on(torch.device("meta"))
+        self.gather_pool, self.gradient_pool, self.scratch_pool = (Pool.on(torch.device("meta")) for _ in range(3))
         self.gathered = self.reduced = self.sent = 0
 
     @property
@@ -181,7 +181,7 @@ class Footprint:
         in_place = self._shards == 2 if self._setup.on_cpu else not self._setup.offload.state
         if not self._all_at_hand and not (in_place and not self._adds and group.reduce == group.stored):
             room = stripe_length(layout.chunk, self._shards) * (self._shards - 1)
-            self.gather_pool.lease(room if self._setup.on_cpu else layout.chunk, group.reduce)  # to receive in
+            self.scratch_pool.lease(room if self._setup.on_cpu else layout.chunk, group.reduce)  # to receive in
 
     def _is_whole(self, group: Group) -> bool:
         """Whether the rank's shard is a slice of a whole buffer of its own."""

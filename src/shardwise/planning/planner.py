@@ -82,7 +82,7 @@ class Planner:
         footprint.step(self._guess)  # The first step follows the engine's guess, and its buffers stay.
         footprint.step(trace)
         state = [footprint.weights, footprint.gradient_shards, footprint.optimizer]
-        buffers = footprint.gather_pool.nbytes + footprint.gradient_pool.nbytes
+        buffers = footprint.gather_pool.nbytes + footprint.gradient_pool.nbytes + footprint.scratch_pool.nbytes
         offloaded = 0
         if setup.offload.folder is not None or (setup.offload.state and not setup.on_cpu):
             state, offloaded = [0, 0, 0], sum(state)
