@@ -15,6 +15,16 @@ def test_a_buffer_is_reused_only_when_nothing_views_it():
     assert pool.nbytes == 800
 
 
+def test_a_buffer_left_to_the_lane_is_free_only_for_the_lane():
+    pool = Pool.on(torch.device("cpu"))
+    queued = pool.lend_to_lane(100, torch.float32)
+    assert pool.lease(100, torch.float32).data_ptr() != queued.data_ptr()
+    wanted = pool.lease(100, torch.float32, for_lane=True)
+    assert wanted.data_ptr() == queued.data_ptr()
+    assert pool.lend_to_lane(100, torch.float32).data_ptr() != wanted.data_ptr()
+    assert pool.nbytes == 800
+
+
 def test_a_small_request_leaves_a_large_buffer_alone():
     pool = Pool.on(torch.device("cpu"))
     address = pool.lease(1000, torch.uint8).data_ptr()

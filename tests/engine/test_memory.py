@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint_sequential
 
 import shardwise
+from shardwise.comm.device import ThreadLane
 from tests.contract.parity import Program, check
 from tests.models import Layer, mean_square, tower
 from tests.ranks import run_ranks
@@ -130,6 +131,34 @@ def test_an_outsized_unit_gets_no_second_buffer_when_ranks_differ():
         return seen[-1] - seen[0]
 
     assert max(run_ranks(job, 2)) <= 3 * UNIT_BYTES
+
+
+@pytest.mark.parametrize("options", [{}, {"prefetch": 2, "precision": "bf16"}, {"stage": 2, "precision": "bf16"}])
+def test_a_late_lane_changes_neither_buffers_nor_gradients(options):
+    """Skipped layers leave gathers that nobody reads, and reductions of zeros, on the lane."""
+    paths = [([0, 1, 2, 3], [0, 1, 2, 3]), ([0, 3], [1]), ([2], [0, 1, 2, 3]), ([0, 1], [0])]
+
+    def train(rank, submit):
+        ThreadLane.submit = submit
+        model = shardwise.shard(tower(), units=Layer, transport="network", **options)
+        for path in paths:
+            mean_square(model, path=path[rank]).backward()
+        return [p.grad.full() for p in model.parameters()], shardwise.report(model).buffer_bytes
+
+    def job(rank):
+        submit = ThreadLane.submit
+
+        def prompt(lane, work):
+            ticket = submit(lane, work)
+            eventually(lambda: ticket.done)
+            return ticket
+
+        def late(lane, work):
+            return submit(lane, lambda: (time.sleep(0.01), work()))
+
+        torch.testing.assert_close(train(rank, late), train(rank, prompt), rtol=0, atol=0)
+
+    run_ranks(job, 2)
 
 
 def test_checkpointing_across_units_keeps_no_more_weights():

@@ -3,10 +3,14 @@
 On the CPU the first touch of fresh memory costs several times a copy, and on an accelerator a buffer must not be freed
 while another stream uses it. A buffer is leased for as long as any tensor views it, so autograd or the user may keep
 one: the pool then simply allocates another.
+
+A lane runs its jobs in order, so a buffer that only the lane still holds is as good as free for its next job. That
+keeps the size of a pool from depending on how far the lane has come.
 """
 
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 
@@ -15,32 +19,58 @@ from shardwise import _torch
 LOOSEST_FIT = 2  # A small request must not take the large buffer that its own unit will want next.
 
 
+@dataclass
+class _Buffer:
+    memory: torch.Tensor
+    holders_when_free: int
+    left_to_lane: bool = False
+
+    def is_free(self, for_lane: bool) -> bool:
+        return (for_lane and self.left_to_lane) or _torch.storage_holders(self.memory) == self.holders_when_free
+
+
 class Pool:
     def __init__(self, allocate: Callable[[int], torch.Tensor]) -> None:
         """`allocate(n)` returns n new bytes."""
         self.nbytes = 0
         self._allocate = allocate
-        self._buffers: list[tuple[torch.Tensor, int]] = []  # smallest first, each with its count of holders when free
+        self._buffers: list[_Buffer] = []  # smallest first
         self._lock = threading.Lock()
 
     @classmethod
     def on(cls, device: torch.device, pinned: bool = False) -> "Pool":
         return cls(lambda nbytes: torch.empty(nbytes, dtype=torch.uint8, device=device, pin_memory=pinned))
 
-    def lease(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
-        """An uninitialised 1-D tensor that begins at the start of its storage."""
+    def lease(self, numel: int, dtype: torch.dtype, *, for_lane: bool = False) -> torch.Tensor:
+        """An uninitialised 1-D tensor that begins at the start of its storage.
+
+        `for_lane` promises that nothing touches it before a job that has yet to be submitted.
+        """
         nbytes = numel * dtype.itemsize
         # What is made under inference_mode could not be written outside it.
         with self._lock, torch.inference_mode(False):
-            return self._free_buffer(nbytes)[:nbytes].view(dtype)
+            buffer = self._free_buffer(nbytes, for_lane)
+            buffer.left_to_lane = False
+            return buffer.memory[:nbytes].view(dtype)
 
-    def _free_buffer(self, nbytes: int) -> torch.Tensor:
-        for buffer, holders_when_free in self._buffers:
-            if nbytes <= buffer.numel() <= LOOSEST_FIT * nbytes and _torch.storage_holders(buffer) == holders_when_free:
+    def leave_to_lane(self, leased: torch.Tensor) -> None:
+        """Nothing but a job on the lane will use `leased` again."""
+        storage = _torch.storage_id(leased)
+        with self._lock:
+            next(b for b in self._buffers if _torch.storage_id(b.memory) == storage).left_to_lane = True
+
+    def lend_to_lane(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
+        """Room that only the next job will use."""
+        self.leave_to_lane(room := self.lease(numel, dtype, for_lane=True))
+        return room
+
+    def _free_buffer(self, nbytes: int, for_lane: bool) -> _Buffer:
+        for buffer in self._buffers:
+            if nbytes <= buffer.memory.numel() <= LOOSEST_FIT * nbytes and buffer.is_free(for_lane):
                 return buffer
-        buffer = self._allocate(nbytes)
-        buffer.untyped_storage()  # The first such call adds a holder for good, so it must come before the count.
-        self._buffers.append((buffer, _torch.storage_holders(buffer)))
-        self._buffers.sort(key=lambda entry: entry[0].numel())
+        memory = self._allocate(nbytes)
+        memory.untyped_storage()  # The first such call adds a holder for good, so it must come before the count.
+        self._buffers.append(buffer := _Buffer(memory, _torch.storage_holders(memory)))
+        self._buffers.sort(key=lambda entry: entry.memory.numel())
         self.nbytes += nbytes
         return buffer

@@ -19,6 +19,7 @@ import torch
 
 from shardwise import _torch
 from shardwise.comm.channel import accumulate_all
+from shardwise.comm.device import Ticket
 from shardwise.comm.grid import Grid
 from shardwise.comm.pool import Pool
 from shardwise.comm.transport import Allocator, Flat, Transport
@@ -90,7 +91,10 @@ class SharedMemory(Transport):
         assert flat.whole is not None
         _torch.advise_memory(flat.whole, mmap.MADV_DONTNEED)
 
-    def reduce(self, total: torch.Tensor, gradients: torch.Tensor | None, dtype: torch.dtype, add: bool) -> None:
+    def reduce(self, total: torch.Tensor, gradients: torch.Tensor | None, dtype: torch.dtype, add: bool) -> Ticket:
+        return self.grid.lane.submit(lambda: self._sum_slices(total, gradients, dtype, add))
+
+    def _sum_slices(self, total: torch.Tensor, gradients: torch.Tensor | None, dtype: torch.dtype, add: bool) -> None:
         grid = self.grid
         mine = (-1, 0) if gradients is None else self._descriptors[_torch.storage_id(gradients)]
         parts = []

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from shardwise.comm.device import Ticket
 from shardwise.comm.grid import Grid
 from shardwise.comm.pool import Pool
 from shardwise.layout import FlatLayout
@@ -35,8 +36,7 @@ class Transport:
         # Two pools, because the lane writes the first and the arithmetic writes the second.
         self.gather_pool = Pool.on(grid.device)
         self.gradient_pool = Pool.on(grid.device)
-        # A reduction that borrowed a gather's buffer could hold it just when the next gather is launched.
-        self.scratch_pool = Pool.on(grid.device)
+        self.scratch_pool = Pool.on(grid.device)  # Only the lane leases from it, inside its jobs.
 
     @property
     def pooled_bytes(self) -> int:
@@ -59,8 +59,14 @@ class Transport:
     def undo_stray_writes(self, flat: Flat) -> None:
         """Forget what a module wrote into `flat.whole`, where that can be done."""
 
-    def reduce(self, total: torch.Tensor, gradients: torch.Tensor | None, dtype: torch.dtype, add: bool) -> None:
-        """A lane's job: accumulate this rank's slice of the sum of all ranks' `gradients`. None stands for zeros."""
-        if gradients is None:
-            gradients = self.gather_pool.lease(total.numel() * self.grid.shards, dtype).zero_()
-        self.grid.across_shards.reduce_scatter(total, gradients, add, self.scratch_pool.lease)
+    def reduce(self, total: torch.Tensor, gradients: torch.Tensor | None, dtype: torch.dtype, add: bool) -> Ticket:
+        """Start to accumulate this rank's slice of the sum of all ranks' `gradients`. None stands for zeros."""
+        grid = self.grid
+        whole = self.gather_pool.lend_to_lane(total.numel() * grid.shards, dtype) if gradients is None else gradients
+
+        def job() -> None:
+            if gradients is None:
+                whole.zero_()
+            grid.across_shards.reduce_scatter(total, whole, add, self.scratch_pool.lease)
+
+        return grid.lane.submit(job)

@@ -84,7 +84,7 @@ class Bucket:
         inbox = self._inbox = self._open_inbox()
         dtype = self.reduce_dtype
         self.sharding.traffic["reduced"] += self.layout.numel * dtype.itemsize
-        return transport.grid.lane.submit(lambda: transport.reduce(inbox, staged, dtype, add)), staged
+        return transport.reduce(inbox, staged, dtype, add), staged
 
     def push(self) -> None:
         """Hand what is staged to its owners through the mailbox."""

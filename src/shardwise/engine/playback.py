@@ -18,11 +18,11 @@ class Playback:
         self,
         offer: Offer,
         named: Mapping[int, Any],
-        gather: Callable[[Gathering, bool], Whole],
+        gather: Callable[[Gathering], Whole],
         reduce: Callable[[Bucket], None],
     ) -> None:
         self._steps = offer["steps"]
-        self._things = [named[step] if step > 0 else None for step in self._steps]
+        self._things: list[Any] = [named[step] if step > 0 else None for step in self._steps]
         self._launches = tape.schedule([isinstance(thing, Gathering) for thing in self._things], offer["prefetch"])
         self._gather, self._reduce = gather, reduce
         self._next = 0
@@ -39,17 +39,22 @@ class Playback:
 
     def advance(self, target: int) -> Whole | None:
         """Launch what is due up to and at `target`, and return the weights that the step there gathers."""
-        self._fetched = {position: whole for position, whole in self._fetched.items() if position >= target}
+        self._forgo_before(target)
         for launches in self._launches[self._next : target + 1]:
             for position in launches:
                 thing = self._things[position]
                 if isinstance(thing, Bucket):
                     self._reduce(thing)
                 elif thing is not None:
-                    self._fetched[position] = self._gather(thing, position >= target)
+                    self._fetched[position] = self._gather(thing)
+                    self._forgo_before(target)  # This rank may only be taking part for the others' sake.
         self._next = target + 1
         return self._fetched.pop(target, None)
 
     def finish(self) -> None:
         """Take part in all remaining steps, which other ranks may need."""
         self.advance(len(self._steps))
+
+    def _forgo_before(self, target: int) -> None:
+        for position in [position for position in self._fetched if position < target]:
+            self._things[position].forgo(self._fetched.pop(position))

@@ -232,9 +232,9 @@ class Runner:
             self._playback = None
             playback.finish()
 
-    def _launch_gather(self, gathering: Gathering, wanted: bool) -> Whole:
+    def _launch_gather(self, gathering: Gathering) -> Whole:
         with _span("gather", gathering.unit.label):
-            whole = gathering.launch(wanted)
+            whole = gathering.launch()
         self._latest[gathering.sharding.grid] = whole.ticket
         self._waits_on_host |= gathering.sharding.settings.host_memory is not None
         return whole

@@ -88,6 +88,7 @@ class Whole:
 
     flats: dict[Bucket, torch.Tensor]
     ticket: Ticket
+    kept: bool = False  # The unit has held it since its launch.
     passing: bool = False  # It goes when it is unpinned, even if the unit is resident.
 
 
@@ -109,23 +110,28 @@ class Gathering:
     def stays(self) -> bool:
         return self.unit.resident and self._cast
 
-    def launch(self, wanted: bool) -> Whole:
-        """Start the all-gathers. A rank that does not want the result takes part all the same."""
-        transport = self.sharding.transport
-        channel, lease = transport.grid.across_shards, transport.gather_pool.lease
+    def launch(self) -> Whole:
+        """Start the all-gathers."""
+        grid = self.sharding.grid
         keep = self.stays and self.whole is None
-        parts = [(bucket, bucket.flat.local, bucket.layout.numel, self._dtype(bucket)) for bucket in self.unit.buckets]
-        flats = {bucket: self._buffer(bucket, keep) for bucket in self.unit.buckets} if wanted or keep else {}
+        flats = {bucket: self._target(bucket, keep) for bucket in self.unit.buckets}
+        parts = [(flat, bucket.flat.local) for bucket, flat in flats.items()]
 
         def job() -> None:
-            for bucket, local, numel, dtype in parts:
-                channel.all_gather(flats[bucket] if flats else lease(numel, dtype), local)
+            for flat, local in parts:
+                grid.across_shards.all_gather(flat, local)
 
-        self.sharding.traffic["gathered"] += sum(numel * dtype.itemsize for _, _, numel, dtype in parts)
-        whole = Whole(flats, transport.grid.lane.submit(job))
+        self.sharding.traffic["gathered"] += sum(flat.nbytes for flat in flats.values())
+        whole = Whole(flats, grid.lane.submit(job), kept=keep)
         if keep:
             self.whole = whole
         return whole
+
+    def forgo(self, whole: Whole) -> None:
+        """Nothing has read what `launch` returned, and nothing will: the next gather may have its buffers."""
+        if not whole.kept:
+            for flat in whole.flats.values():
+                self.sharding.transport.gather_pool.leave_to_lane(flat)
 
     def take_locally(self) -> Whole:
         self.sharding.transport.await_writes()
@@ -135,7 +141,7 @@ class Gathering:
             if bucket.flat.whole is not None and source.dtype == self._dtype(bucket):
                 flats[bucket] = source
             else:
-                flats[bucket] = self._buffer(bucket, keep=False)
+                flats[bucket] = self.sharding.transport.gather_pool.lease(bucket.layout.numel, self._dtype(bucket))
                 copies.append((flats[bucket], source))
         if not copies:
             return Whole(flats, Ticket(done=True))
@@ -169,8 +175,8 @@ class Gathering:
     def _dtype(self, bucket: Bucket) -> torch.dtype:
         return bucket.compute_dtype if self._cast else bucket.dtype
 
-    def _buffer(self, bucket: Bucket, keep: bool) -> torch.Tensor:
+    def _target(self, bucket: Bucket, keep: bool) -> torch.Tensor:
         lasting = bucket.flat.whole
         if keep and lasting is not None and lasting.dtype == self._dtype(bucket):
             return lasting
-        return self.sharding.transport.gather_pool.lease(bucket.layout.numel, self._dtype(bucket))
+        return self.sharding.transport.gather_pool.lease(bucket.layout.numel, self._dtype(bucket), for_lane=True)
