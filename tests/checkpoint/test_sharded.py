@@ -88,6 +88,22 @@ def test_a_resumed_run_is_the_straight_run_and_damage_changes_nothing(tmp_path, 
     run_ranks(job, 2)
 
 
+def test_what_is_loaded_under_inference_mode_goes_on_training(tmp_path):
+    shardwise.save(tmp_path, trained())
+
+    def job(rank):
+        for state in (sharded(1), trained(1, steps=0), trained(1)):
+            with torch.inference_mode():
+                shardwise.load(tmp_path, state)
+            train(state["model"], state["optimizer"], [2])
+            assert_same(gathered(state), contents({**trained(steps=3), "step": 2}), atol=1e-5)
+        with torch.inference_mode():
+            shardwise.load(tmp_path, served := {"model": Net(1)})
+        assert_same(contents(served), contents({"model": trained()["model"]}))
+
+    run_ranks(job, 2)
+
+
 def test_each_rank_reads_about_its_share(tmp_path):
     def build():
         return nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(2)))

@@ -90,6 +90,14 @@ def fsdp1_layout(module: nn.Module, *, full: bool = False) -> Iterator[Any]:
             yield fsdp.FullyShardedDataParallel
 
 
+@contextmanager
+def outside_inference_mode() -> Iterator[None]:
+    """For making state, which training could not update if it were made of inference tensors."""
+    recording = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(recording):
+        yield
+
+
 class ModelView:
     def __init__(self, module: nn.Module, *, full: bool = False) -> None:
         """With `full`, an FSDP1 model gives whole tensors."""
@@ -176,6 +184,7 @@ class OptimizerView:
             self._name(live, owners)
             self.state = self._from_indices(optimizer.state_dict())
 
+    @outside_inference_mode()
     def restore(self, state: dict[str, Any]) -> None:
         if self._fsdp1 is not None:
             with fsdp1_layout(self._fsdp1.module) as fsdp:

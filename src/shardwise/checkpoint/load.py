@@ -9,7 +9,7 @@ import torch
 
 from shardwise.checkpoint import background, random_state
 from shardwise.checkpoint import manifest as manifests
-from shardwise.checkpoint.entries import check_state
+from shardwise.checkpoint.entries import check_state, outside_inference_mode
 from shardwise.checkpoint.errors import CheckpointError, DamagedError, Mismatch, MismatchError
 from shardwise.checkpoint.matching import Fill, Plan, Restore, Unbuilt
 from shardwise.checkpoint.ranks import on_every_rank, on_first_rank, team_for
@@ -92,7 +92,8 @@ class _Load:
     def _match(self, state: MutableMapping[str, Any]) -> Json:
         manifest = self._reader.manifest
         rank = self._team.rank if self._team.size == manifest.world_size else None
-        self._plan = Plan(self._reader, state, rank)
+        with outside_inference_mode():
+            self._plan = Plan(self._reader, state, rank)
         if rank is not None and manifest.random and self._plan.resumes:
             self._restore_random = random_state.restorer(manifest.random[rank])
         return vars(self._plan.mismatch)
@@ -139,7 +140,8 @@ class _Load:
         restores = [each for each in self._plan.restores if each.undo is None]
         with pieces.together(self._doing, self._plan.edited):
             self._fill(self._plan.live_fills)
-            values = [map_leaves(_built, each.value) for each in restores]
+            with outside_inference_mode():
+                values = [map_leaves(_built, each.value) for each in restores]
         for each, value in zip(restores, values, strict=True):
             each.apply(value)
         self._restore_random()
