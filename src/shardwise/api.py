@@ -104,7 +104,8 @@ def shard(
         shards = ranks.shards if level else 1
         options = f"stage={level}, {shards=}, transport={way_name!r}, {dtypes}, {place.type}, offload={away.state}"
         check_ranks_agree(team, model, parts, f"{options}, memory={bool(limit)}, {len(sources)} tensors from weights=")
-        way = choose_transport(way_name, Grid.of(team, shards, place), _largest_unit(parts))
+        largest = max((unit.nbytes for unit in parts.units), default=0)
+        way = choose_transport(way_name, Grid.of(team, shards, place), largest)
         budget = Budget(limit, model, parts, blocks, _setup(way, settings, away), stage) if limit else None
         sharding = _shard_tensors(model, parts, ignored, sources, way, settings)
 
@@ -154,10 +155,6 @@ def _recompute_switch(block: nn.Module, parts: Partition) -> Callable[[], None]:
     """What makes `block` recompute. It holds the block weakly, since `memory=` keeps it in a hook on the model."""
     entries, weak = [(_torch.own_parameters(owner), name) for owner, name in weights_used(block, parts)], ref(block)
     return lambda: None if (module := weak()) is None else recompute_in_backward(module, entries)
-
-
-def _largest_unit(parts: Partition) -> int:
-    return max((sum(parameter.nbytes for parameter in unit.parameters.values()) for unit in parts.units), default=0)
 
 
 def _setup(way: Transport, settings: Settings, offload: Offload) -> Setup:

@@ -8,7 +8,7 @@ parameters and keep no state, so a deep copy works by itself, and an unpickled m
 import itertools
 from collections.abc import Collection
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import nn
@@ -20,12 +20,11 @@ from shardwise.engine.calls import ModuleCall
 from shardwise.engine.unit import Gathering, Whole, written_in_forward
 from shardwise.engine.weights import stand_in
 from shardwise.errors import UnsupportedError
-from shardwise.planning.casting import Copy, cast_arguments, cast_results, layers_in_own_dtype, own_dtype
+from shardwise.planning.casting import CastTo, Copy, cast_arguments, cast_results, choose_casts
 from shardwise.planning.units import Partition
 from shardwise.tensor.parameter import ShardedParameter, sharded_part
 
 Entry = tuple[dict[str, Any], str]  # a module's table of parameters, and a name in it
-CastTo = torch.dtype | Literal["own"] | None
 
 _keys = itertools.count()
 # torch.compile guards on the ids of hooks. With ids of their own, equal blocks would each be compiled anew.
@@ -33,7 +32,7 @@ _SCOPE_ID, _CAST_ID = -1, -2
 
 
 class Scope:
-    def __init__(self, entries: list[Entry], is_unit: bool, cast_to: CastTo) -> None:
+    def __init__(self, entries: list[Entry], is_unit: bool, cast_to: CastTo | None) -> None:
         self.entries, self.is_unit, self.cast_to = entries, is_unit, cast_to
         self.key = next(_keys)
 
@@ -46,8 +45,8 @@ class Scope:
 
     def cast_inputs(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         copies: list[Copy] = []
-        dtype = self.cast_to if isinstance(self.cast_to, torch.dtype) else own_dtype(module)
-        arguments = cast_arguments(args, kwargs, dtype, copies)
+        assert self.cast_to is not None
+        arguments = cast_arguments(module, args, kwargs, self.cast_to, copies)
         if copies and (self.is_unit or not torch.compiler.is_compiling()):  # A compiled layer's call has no end here.
             self._write_back_at_end(module, copies)
         return arguments
@@ -203,21 +202,18 @@ def attach_scopes(
 ) -> None:
     """Hook every unit, every layer with weights, and every module through which a call could reach a unit."""
     units = set(partition.modules)
-    casts: dict[nn.Module, CastTo] = {}
-    if compute is not None and ignored:
-        for layer in layers_in_own_dtype(model, ignored, compute):
-            casts.update(dict.fromkeys(layer.modules()))
-            casts[layer] = "own"
-            cast_results(layer, compute)
+    casts = {} if compute is None else choose_casts(model, partition.gathers, ignored, compute)
     for module in model.modules():
         table = _torch.own_parameters(module)
         own: list[Entry] = [(table, name) for name, value in table.items() if sharded_part(value) is not None]
-        cast_to = casts.get(module, None if _torch.is_batch_norm(module) else compute)
+        cast_to = casts.get(module)
+        if cast_to == "own" and compute is not None:
+            cast_results(module, compute)
         if module in partition.gathers:
             entries = [(_torch.own_parameters(owner), name) for owner, name in partition.gathers[module]]
             scope = Scope(entries, is_unit=True, cast_to=cast_to)
-        elif own or cast_to == "own" or not units.isdisjoint(module.modules()):
-            scope = Scope(own, is_unit=False, cast_to=cast_to if own or cast_to == "own" else None)
+        elif own or cast_to is not None or not units.isdisjoint(module.modules()):
+            scope = Scope(own, is_unit=False, cast_to=cast_to)
         else:
             continue
         scope.attach(module)

@@ -3,13 +3,15 @@
 from collections import OrderedDict, defaultdict
 from collections.abc import Collection
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardwise import _torch
+
+CastTo = torch.dtype | Literal["own"]  # A layer's own dtype is looked up at each call, since `.to()` may change it.
 
 
 class Copy(NamedTuple):
@@ -55,25 +57,40 @@ def cast_floats(value: Any, dtype: torch.dtype, copies: list[Copy]) -> Any:
     return given
 
 
-def cast_arguments(args: Any, kwargs: dict[str, Any], dtype: torch.dtype, copies: list[Copy]) -> Any:
+def cast_arguments(module: nn.Module, args: Any, kwargs: dict[str, Any], to: CastTo, copies: list[Copy]) -> Any:
+    dtype = to if isinstance(to, torch.dtype) else next(module.parameters()).dtype
     return cast_floats(args, dtype, copies), {name: cast_floats(item, dtype, copies) for name, item in kwargs.items()}
 
 
-def layers_in_own_dtype(model: nn.Module, ignored: Collection[torch.Tensor], compute: torch.dtype) -> list[nn.Module]:
+def choose_casts(
+    model: nn.Module, units: Collection[nn.Module], ignored: Collection[torch.Tensor], compute: torch.dtype
+) -> dict[nn.Module, CastTo]:
+    """The modules that cast their arguments: units, and layers with weights. BatchNorm takes any dtype."""
+    casts: dict[nn.Module, CastTo] = {
+        module: compute
+        for module in model.modules()
+        if (module in units or any(p not in ignored for p in module.parameters(recurse=False)))
+        and not _torch.is_batch_norm(module)
+    }
+    for layer in _layers_in_own_dtype(model, ignored, compute) if ignored else []:
+        for inner in layer.modules():
+            casts.pop(inner, None)
+        casts[layer] = "own"
+    return casts
+
+
+def _layers_in_own_dtype(model: nn.Module, ignored: Collection[torch.Tensor], compute: torch.dtype) -> list[nn.Module]:
     """The outermost layers that have only ignored weights. These are not gathered, and so never cast."""
     own, all_ignored = list(model.parameters(recurse=False)), all(p in ignored for p in model.parameters())
     if own and all_ignored:
         castable = all(p.is_floating_point() and p.dtype != compute for p in own) and not _torch.is_batch_norm(model)
         return [model] if castable else []
-    inside = (layer for child in model.children() for layer in layers_in_own_dtype(child, ignored, compute))
+    inside = (layer for child in model.children() for layer in _layers_in_own_dtype(child, ignored, compute))
     return list(dict.fromkeys(inside))
 
 
-def own_dtype(layer: nn.Module) -> torch.dtype:
-    return next(layer.parameters()).dtype
-
-
 def cast_results(layer: nn.Module, dtype: torch.dtype) -> None:
+    """For a layer that computes in its own dtype."""
     layer.register_forward_hook(partial(_cast_result, dtype), prepend=True)
 
 

@@ -20,7 +20,8 @@ class Choice:
 
     Attributes:
         recomputed: The number of blocks that are computed again in backward.
-        kept_gathered: The number of units that are gathered only once a step.
+        kept_gathered: The number of units that spare memory keeps gathered, so that they are gathered once a step.
+            A unit that is far larger than all others stays so in any case.
         weight_bytes: Shards, and what every rank holds whole: the model's buffers and ignored parameters.
         buffer_bytes: Pooled buffers for whole weights and gradients.
         activation_bytes: The peak of short-lived tensors: activations, or the optimizer's temporaries if larger.

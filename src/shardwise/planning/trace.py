@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from shardwise import _torch
 from shardwise.errors import UsageError
 from shardwise.planning import host_random
-from shardwise.planning.casting import cast_arguments, cast_results, layers_in_own_dtype, own_dtype
+from shardwise.planning.casting import CastTo, cast_arguments, cast_results, choose_casts
 from shardwise.planning.phantom import Block, Geometry, Meter, Phantom, phantom
 from shardwise.planning.precision import Precision, compute_dtype, exempt_parameters
 from shardwise.planning.recompute import call_recomputed
@@ -107,15 +107,10 @@ class Shadow:
             self._watch(memo[id(module)], _units_held(module, parts, unit_of))
         if precision.compute is not None:
             ignored = {parameter for parameter in model.parameters() if parameter not in unit_of}
-            uncast = layers_in_own_dtype(model, ignored, precision.compute)
-            inside = {inner for layer in uncast for inner in layer.modules()}
-            for module in model.modules():
-                casts = module in parts.gathers or _torch.own_parameters(module)
-                if module in uncast or (casts and module not in inside and not _torch.is_batch_norm(module)):
-                    dtype = own_dtype(module) if module in uncast else precision.compute
-                    memo[id(module)].register_forward_pre_hook(partial(_cast, dtype), with_kwargs=True)
-            for layer in uncast:
-                cast_results(memo[id(layer)], precision.compute)
+            for module, cast_to in choose_casts(model, parts.gathers, ignored, precision.compute).items():
+                memo[id(module)].register_forward_pre_hook(partial(_cast, cast_to), with_kwargs=True)
+                if cast_to == "own":
+                    cast_results(memo[id(module)], precision.compute)
 
     def follow_modes(self, model: nn.Module) -> None:
         for twin, module in zip(self.model.modules(), model.modules(), strict=False):
@@ -192,8 +187,8 @@ def _for_the_cpu(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().to("cpu", copy=True)
 
 
-def _cast(dtype: torch.dtype, module: nn.Module, args: Any, kwargs: Any) -> Any:
-    return cast_arguments(args, kwargs, dtype, [])
+def _cast(to: CastTo, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    return cast_arguments(module, args, kwargs, to, [])
 
 
 def _drop_shared_hooks(model: nn.Module) -> None:

@@ -29,6 +29,10 @@ class UnitPlan:
     name: str
     parameters: dict[str, nn.Parameter]
 
+    @property
+    def nbytes(self) -> int:
+        return sum(parameter.nbytes for parameter in self.parameters.values())
+
 
 @dataclass(frozen=True)
 class Partition:
@@ -97,7 +101,7 @@ def outsized_unit(units: Sequence[UnitPlan], precision: Precision, offloaded: bo
     """
     if len(units) < 2 or precision.compute is not None or offloaded:
         return None
-    sizes = [sum(parameter.nbytes for parameter in unit.parameters.values()) for unit in units]
+    sizes = [unit.nbytes for unit in units]
     *_, second, first = sorted(sizes)
     return sizes.index(first) if first > max(LOOSEST_FIT * second, _BYTES_WORTH_SAVING) else None
 
