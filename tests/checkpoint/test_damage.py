@@ -116,8 +116,11 @@ def test_any_change_to_a_manifest_is_seen(saved, chance, inserted, removed):
             manifest.parse(changed, "it")
 
 
+WRONG_VALUES = [None, -1, 0, 1, 2**70, 1.5, "x", "int8", [], [[]], {}]
+
+
 @settings(max_examples=150, derandomize=True, deadline=None)
-@given(st.randoms(use_true_random=False), st.sampled_from([None, -1, 0, 1, 2**70, 1.5, "x", "int8", [], [[]], {}, ...]))
+@given(st.randoms(use_true_random=False), st.sampled_from([*WRONG_VALUES, ...]))
 def test_a_well_sealed_but_wrong_manifest_loads_or_raises_ours(saved, chance, value):
     path, data, expected = saved()
     document = json.loads(data)
@@ -138,3 +141,17 @@ def test_a_well_sealed_but_wrong_manifest_loads_or_raises_ours(saved, chance, va
         assert_same(contents(live), before)
     else:
         assert_same(live["model"].state_dict(), expected["model"])
+
+
+def test_a_wrong_exception_for_a_rank_is_refused(tmp_path):
+    shardwise.save(tmp_path, trained())
+    document, live = read_manifest(tmp_path), trained(1, steps=0)
+    entry = document["entries"]["optimizer"]
+    sound = {"parameter": entry["parameters"]["embed.weight"], "state": entry["state"]["state"]["embed.weight"]}
+    for value in WRONG_VALUES:
+        accounts = [value, {**sound, "parameter": value}, {**sound, "parameter": ["float32", value]}]
+        accounts += [] if value in (None, {}) else [{**sound, "state": value}]  # Those two mean no state.
+        wrong = [{"0": {"embed.weight": account}} for account in accounts]
+        for entry["exceptions"] in wrong + ([] if value == {} else [value, {"0": value}]):
+            write_manifest(tmp_path, document)
+            refused(tmp_path, CheckpointError, "is damaged|does not fit", live)

@@ -1,6 +1,7 @@
 """State that differs by rank, and groups of ranks that save by themselves."""
 
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -88,6 +89,25 @@ def test_each_ranks_expert_gets_its_own_optimizer_state_back(tmp_path, uses, wid
     model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
     with pytest.raises(MismatchError, match=r"optimizer/state/1\.weight \(it differed between the ranks"):
         shardwise.load(tmp_path, {"model": model, "optimizer": Counting(model.parameters())})
+
+
+def expert(rank):
+    """Rank 1's is wider, and has no state for its bias."""
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1 + rank))
+    shardwise.shard(model, ignore=model[1])
+    return {"model": model, "optimizer": torch.optim.SGD(model.parameters(), momentum=0.5)}
+
+
+def test_the_format_1_fixture_of_experts_opens():
+    def job(rank):
+        shardwise.load(Path(__file__).parent / "fixtures" / "format1-experts", state := expert(rank))
+        layer = state["model"][1]
+        return layer.weight.detach(), [state["optimizer"].state.get(parameter) for parameter in layer.parameters()]
+
+    momenta = [{"momentum_buffer": torch.full(shape, value)} for shape, value in [((1, 2), 3.0), ((1,), 4.0)]]
+    first = torch.full((1, 2), 1.0), momenta
+    second = torch.full((2, 2), 2.0), [{"momentum_buffer": torch.full((2, 2), 5.0)}, None]
+    assert_same(run_ranks(job, 2), [first, second])
 
 
 def test_groups_that_save_to_one_path_leave_it_whole_and_are_told(tmp_path):

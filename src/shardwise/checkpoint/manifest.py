@@ -22,6 +22,8 @@ MAX_BYTES = 256 * 2**20
 MAX_DEPTH = 128
 DIGITS = 16  # Of a checksum.
 
+Parameter = tuple[str, Shape]  # The name of its dtype, and its shape.
+
 _DATA_NAME = re.compile(r"shardwise-[0-9a-f]{16}-\d{5,}\.safetensors")
 _PLAIN_NAME = re.compile(r"\w[\w.-]{0,200}", re.ASCII)
 _SEAL = re.compile(rb'"checksum": ?"([0-9a-f]{16})"')
@@ -105,10 +107,17 @@ class Manifest:
         state: dict[str, Any] = decode(self.state, entry)
         return state
 
-    def exceptions(self, path: str) -> dict[int, dict[str, tuple[Json, Any]]]:
-        """For an optimizer, by rank and name: a parameter's dtype and shape, and its state, where they differed."""
+    def parameters(self, path: str) -> dict[str, Parameter]:
+        """For an optimizer, by name."""
+        described = self.entries.get(path, {}).get("parameters", {})
+        return {name: _parameter(name, fields) for name, fields in described.items()}
+
+    def exceptions(self, path: str) -> dict[int, dict[str, tuple[Parameter, Any]]]:
+        """For an optimizer, by rank and name: a parameter and its state, where they differed."""
         return {
-            int(rank): {name: (own["parameter"], decode(own["state"])) for name, own in accounts.items()}
+            int(rank): {
+                name: (_parameter(name, own["parameter"]), decode(own["state"])) for name, own in accounts.items()
+            }
             for rank, accounts in self.entries.get(path, {}).get("exceptions", {}).items()
         }
 
@@ -230,7 +239,14 @@ def _all_leaves(manifest: Manifest) -> Iterator[Any]:
     for path, entry in manifest.entries.items():
         _require(isinstance(entry["kind"], str) and isinstance(entry["type"], str), "an entry has no kind or type")
         yield from leaves(decode([entry["state"], *entry.get("by_rank", {}).values()]))
+        yield from manifest.parameters(path).values()
         yield from leaves(manifest.exceptions(path))
+
+
+def _parameter(name: str, fields: Json) -> Parameter:
+    dtype, shape = fields
+    _require(isinstance(dtype, str) and isinstance(shape, list) and _counts(*shape), f"{name} has no dtype or shape")
+    return dtype, tuple(shape)
 
 
 def _file(fields: Json) -> File:

@@ -142,7 +142,7 @@ class Plan:
 
     def _optimizer(self, path: str, view: OptimizerView, saved: dict[str, Any]) -> None:
         names = self._saved_names(path, view, saved)
-        described = self._manifest.entries.get(path, {}).get("parameters", {})
+        described = self._manifest.parameters(path)
         exceptions = self._manifest.exceptions(path)
         differed = {name for accounts in exceptions.values() for name in accounts}
         own = {} if self._rank is None else exceptions.get(self._rank, {})
@@ -153,7 +153,7 @@ class Plan:
             (dtype, shape), fields = own.get(saved_name, usual)
             if self._rank is None and saved_name in differed:
                 self._needs_the_same_ranks(where)
-            elif tuple(shape) != parameter.shape:
+            elif shape != parameter.shape:
                 self.mismatch.incompatible[where] = _shapes(shape, parameter)
             elif fields is None:
                 state.pop(name, None)
