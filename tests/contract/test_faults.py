@@ -177,6 +177,19 @@ def test_a_stuck_rank_is_named_at_the_timeout(frozen):
     assert_named(rank_outcomes(job, 3)[:1], "timeout", "rank 2: not answering" if frozen else "rank 2: in its own code")
 
 
+def test_a_save_after_a_fault_waits_no_longer_than_the_models_timeout(tmp_path):
+    def job(rank):
+        model, _, step = trainer()
+        if rank == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        with pytest.raises(shardwise.ShardwiseError):
+            step()
+        model.first.weight._shard.home.team.watch.timeout = 0.5
+        shardwise.save(tmp_path, {"model": model})
+
+    assert_named(rank_outcomes(job, 2)[:1], "waited 0.5 s", "rank 1 did not make this call")
+
+
 def test_a_rank_that_never_calls_shard_is_named():
     outcomes = rank_outcomes(lambda rank: None if rank == 1 else shardwise.shard(tower(), timeout=0.5), 2)
     assert_named(outcomes[:1], "rank 1 did not make this call")
