@@ -3,6 +3,7 @@
 A rank calls `use_strict_backend()` before it shards anything. The engine then makes the collectives that NCCL gets.
 """
 
+import itertools
 import threading
 import time
 from collections import deque
@@ -14,6 +15,7 @@ import torch.distributed as dist
 
 from shardwise.comm import channel, grid
 from shardwise.comm.device import ThreadLane, as_bytes
+from shardwise.comm.pool import Pool
 from shardwise.comm.wire import sever
 
 LATENESS = 0.0005
@@ -21,6 +23,8 @@ SUMMABLE = [torch.uint8, torch.int32, torch.int64, torch.float16, torch.bfloat16
 OPERATIONS = ["all-gather", "reduce-scatter", "all-reduce", "broadcast"]
 
 _job = threading.local()  # `outputs`: what the collectives of the lane's current job have received
+_clock = itertools.count()
+_left_to_lane = {}  # by address: when a buffer was last left to the lane
 
 
 def poison(tensor):
@@ -88,15 +92,17 @@ class StrictGroup:
 
 
 class LateLane(ThreadLane):
-    """What a job has gathered stays NaN until its ticket, or a later one, is waited for."""
+    """What a job has gathered stays NaN until its ticket, or a later one, is waited for.
+
+    In a buffer that has since been left to the lane it stays so for good: a later job may be using the buffer.
+    """
 
     def __init__(self, changed):
         super().__init__(changed)
-        self._submitted = 0
         self._hidden = deque()
 
     def submit(self, job):
-        number = self._submitted = self._submitted + 1
+        number = next(_clock)
 
         def run_and_hide():
             _job.outputs = []
@@ -112,9 +118,20 @@ class LateLane(ThreadLane):
 
     def _reveal(self, number):
         while self._hidden and self._hidden[0][0] <= number:
-            _, output, value = self._hidden.popleft()
-            with torch.inference_mode(output.is_inference()):
-                output.copy_(value)
+            submitted, output, value = self._hidden.popleft()
+            if submitted > _left_to_lane.get(output.untyped_storage().data_ptr(), -1):
+                with torch.inference_mode(output.is_inference()):
+                    output.copy_(value)
+
+
+def note_what_is_left_to_the_lane():
+    leave_to_lane = Pool.leave_to_lane
+
+    def note_and_leave(pool, leased):
+        _left_to_lane[leased.untyped_storage().data_ptr()] = next(_clock)
+        leave_to_lane(pool, leased)
+
+    Pool.leave_to_lane = note_and_leave
 
 
 def run_backward_on_another_thread():
@@ -134,4 +151,5 @@ def use_strict_backend():
     assert dist.get_world_size() > 1, "one rank makes no collectives"
     channel.PairwiseChannel = lambda gloo, index, size: channel.Channel(StrictGroup(gloo), index, size)
     grid.make_lane = lambda device, ranks, changed: LateLane(changed)
+    note_what_is_left_to_the_lane()
     run_backward_on_another_thread()
