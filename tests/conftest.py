@@ -1,5 +1,9 @@
 import os
+import signal
 
 # No test may look for a cloud's credentials or report home.
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", HF_HUB_DISABLE_TELEMETRY="1", TOKENIZERS_PARALLELISM="false")
 os.environ.update(GCSFS_NO_TELEMETRY="1", NO_GCE_CHECK="true")
+
+# A shell starts background jobs with Ctrl-C ignored, and the processes that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
