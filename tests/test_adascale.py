@@ -312,6 +312,7 @@ def test_bad_use_is_refused():
         optimizer.set_scale(4)
 
 
+@pytest.mark.slow
 def test_the_example_learns_in_fewer_steps():
     example = str(Path(__file__).parents[1] / "examples" / "adascale.py")
     steps, loss = run_ranks(lambda _: runpy.run_path(example)["main"](), 2)[0]

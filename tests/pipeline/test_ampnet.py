@@ -72,6 +72,7 @@ def spirals(count, generator):
     return 2 * radius[:, None] * torch.stack([angle.cos(), angle.sin()], dim=1), labels
 
 
+@pytest.mark.slow
 def test_async_learns_to_tell_two_spirals_apart():
     def job(rank):
         torch.manual_seed(0)

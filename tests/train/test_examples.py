@@ -147,6 +147,7 @@ def test_tokens_are_cached_until_the_file_or_the_settings_change(tmp_path, token
     assert len(reads) == 4
 
 
+@pytest.mark.slow
 def test_more_data_needs_no_more_memory(tmp_path, tokenizer):
     tokenizer.add_tokens(["word " * 10])  # Few tokens for much text: tracing makes each token slow.
 

@@ -264,6 +264,7 @@ def test_ignored_parameters_keep_their_values(command, files, tmp_path):
     assert all(torch.equal(before[name], after[name]) == ("norm" in name) for name in before)
 
 
+@pytest.mark.slow
 def test_adascale_and_adafactor_learn_and_resume(command, tmp_path):
     flags = {"adascale": "--adascale --optimizer sgd --micro-batch-size 1", "adafactor": "--optimizer adafactor"}
     succeed(2, *(command(f"{flags[name]} --steps {steps}", output=name) for name in flags for steps in (2, 5)))
