@@ -18,8 +18,13 @@ from shardwise.tensor import ShardedTensor
 OPTIONS = tuple(name for name in inspect.signature(shard).parameters if name not in ("model", "device"))
 
 
+def is_shard(parameter: torch.Tensor) -> bool:
+    """The reference run of `shardwise check` replaces this, since its parameters stay plain."""
+    return isinstance(parameter, ShardedTensor)
+
+
 def is_sharded(model: nn.Module) -> bool:
-    return any(isinstance(parameter, ShardedTensor) for parameter in model.parameters())
+    return any(map(is_shard, model.parameters()))
 
 
 class Sharder:

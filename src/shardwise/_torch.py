@@ -42,6 +42,12 @@ def set_timeout(backend_options: Any, timeout: timedelta) -> None:
     backend_options._timeout = timeout
 
 
+def gloo_options(devices: list[Any]) -> Any:
+    options = cast(Any, dist.ProcessGroupGloo)._Options()
+    options._devices = devices
+    return options
+
+
 def source_rank(work: Any) -> int:
     return int(work._source_rank())
 
@@ -88,6 +94,7 @@ def keeping_versions(tensors: Iterable[torch.Tensor]) -> Any:
 # Tensor subclasses
 
 NO_TORCH_FUNCTION = _C._disabled_torch_function_impl
+no_subclass_functions = _C.DisableTorchFunctionSubclass
 native_grad = _C.TensorBase.grad
 native_data = _C.TensorBase.data
 as_subclass: Callable[[type[Any], torch.Tensor], torch.Tensor] = torch.Tensor._make_subclass

@@ -14,13 +14,14 @@ from shardwise import _torch
 from shardwise.checkpoint.pretrained import Weights, open_weights
 from shardwise.comm import device as devices
 from shardwise.comm.grid import Grid
-from shardwise.comm.mesh import Mesh, data_ranks, start_process_group
+from shardwise.comm.mesh import Mesh, data_ranks
 from shardwise.comm.shared_memory import choose_transport
+from shardwise.comm.start import settle_on_device, start_process_group
 from shardwise.comm.team import Team
 from shardwise.comm.transport import Transport
 from shardwise.engine import build, start, strays
 from shardwise.engine.budget import Budget
-from shardwise.engine.offload import host_memory, parking_hooks
+from shardwise.engine.offload import host_memory, mapped_files, parking_hooks
 from shardwise.engine.preflight import check_model, check_ranks_agree
 from shardwise.engine.recompute import recompute_in_backward
 from shardwise.engine.runner import Runner
@@ -75,7 +76,8 @@ def shard(
         prefetch: How many units are gathered ahead of the arithmetic. By default, one.
         memory: What this rank's tensors may take, such as "20GB". Unless `stage` and `recompute` say otherwise, as
             few blocks are recomputed and as many units kept gathered as that allows. Rank 0 prints the choice.
-        device: By default, this rank's accelerator, or the CPU if there is none.
+        device: By default, this rank's accelerator, or the CPU if there is none. The model's tensor inputs
+            are moved there.
         weights: Where each rank reads its share of the first values: a safetensors file, a Hugging Face folder or hub
             name, or a checkpoint. With `deferred_init`, the model never exists whole.
         transport: "shared_memory" for CPU ranks on one host, "network" for any, or "auto".
@@ -86,13 +88,16 @@ def shard(
     way_name = _transport(transport, away)
     limit = None if memory is None else parse_size(memory)
     seconds = _seconds(timeout)
-    place = _device(device, model)
+    was_on = _device_of(model)
+    place = devices.choose_device(device, was_on)
     dtypes = _precision(precision, place)
-    settings = Settings(level, _prefetch(prefetch), dtypes, host_memory(away, place), parking_hooks(away, place))
+    ahead, files = _prefetch(prefetch), mapped_files(away)
     start_process_group(place)
     ranks = data_ranks(mesh, seconds)
 
     with Team.join(ranks.ranks, seconds) as team, ExitStack() as contexts:
+        place = settle_on_device(team, device, was_on)
+        settings = Settings(level, ahead, dtypes, files or host_memory(away, place), parking_hooks(away, place))
         ignored = set() if ignore is None else select_parameters(model, ignore, "ignore")
         sources = contexts.enter_context(open_weights(weights, model, warn=team.rank == 0))
         if any(_torch.is_dtensor(parameter) for parameter in model.parameters()):
@@ -109,7 +114,7 @@ def shard(
         budget = Budget(limit, model, parts, blocks, _setup(way, settings, away), stage) if limit else None
         sharding = _shard_tensors(model, parts, ignored, sources, way, settings)
 
-    attach_scopes(model, parts, dtypes.compute, ignored)
+    attach_scopes(model, parts, dtypes.compute, ignored, place)
     switches = [_recompute_switch(block, parts) for block in blocks]
     if budget is not None:
         budget.attach(model, sharding, switches, fixed=recompute is not None)
@@ -118,7 +123,7 @@ def shard(
             switch()
     strays.mark_ignored(model, ignored)
     install_hooks()
-    devices.return_freed_memory()
+    devices.return_freed_memory(place)
     return model
 
 
@@ -147,7 +152,9 @@ def _shard_tensors(
         start.fill_unsharded(model, ignored, sources)
         build.place_buffers(model, grid, settings.precision.buffers)
         for parameter in ignored:
+            gradient, parameter.grad = parameter.grad, None
             parameter.data = parameter.data.to(grid.device)
+            parameter.grad = None if gradient is None else gradient.to(grid.device)
     return sharding
 
 
@@ -179,10 +186,10 @@ def _transport(transport: str, offload: Offload) -> str:
     return "network" if offload.state else transport
 
 
-def _device(device: torch.device | str | int | None, model: nn.Module) -> torch.device:
+def _device_of(model: nn.Module) -> torch.device:
     if not isinstance(model, nn.Module):
         raise UsageError(f"shard() takes a torch.nn.Module, not {type(model).__name__}")
-    return devices.choose_device(device, next((p.device for p in model.parameters()), torch.device("cpu")))
+    return next((p.device for p in model.parameters()), devices.CPU)
 
 
 def _prefetch(prefetch: int | None) -> int:

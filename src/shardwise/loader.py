@@ -10,7 +10,7 @@ import itertools
 import math
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +19,9 @@ import torch.distributed as dist
 import xxhash
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
+from shardwise.comm import device as devices
 from shardwise.comm.mesh import Mesh, data_ranks
+from shardwise.containers import parts_of, rebuilt
 from shardwise.errors import UsageError
 
 
@@ -39,7 +41,7 @@ class Loader:
         seed: Decides that order.
         collate: Turns a list of samples into a batch. The default is torch's.
         mesh: The mesh given to `shard`. Ranks that differ only along its other axes get the same share.
-        device: Where tensors go. The default is the current accelerator, or the CPU if there is none.
+        device: Where tensors go. The default is this rank's accelerator, or the CPU if there is none.
         prefetch: How many batches are on their way to the device while you work on one.
         workers: Processes that read and collate for this rank. With 0 the rank does it itself.
 
@@ -117,7 +119,9 @@ class Loader:
         # Without a generator of its own, DataLoader would draw from the one that the model's dropout uses.
         generator = torch.Generator().manual_seed(_hash(self._seed, self.epoch, self._position, self._splitter.rank))
         shares = _IndexedShares(self._dataset, order, starts, self._splitter)
-        return DataLoader(shares, batch_size=None, collate_fn=_same, num_workers=self._workers, generator=generator)
+        reader = DataLoader(shares, batch_size=None, collate_fn=_same, num_workers=self._workers, generator=generator)
+        with devices.CPU:  # It draws its workers' seed on the default device, and the workers inherit that device.
+            return iter(reader)
 
     def _streamed(self) -> Iterator["_Share"]:
         stream = itertools.islice(self._dataset, self._position, None)
@@ -216,20 +220,20 @@ def _data_rank(mesh: Mesh) -> tuple[int, int]:
 
 
 def _resolve(device: torch.device | str | None) -> torch.device:
-    if device is not None:
-        return torch.device(device)
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    return torch.device("cpu") if accelerator is None or accelerator.type == "mps" else accelerator  # As in `shard`.
+    """As in `shard`, which may not have run yet. Other kinds of device, such as XLA's, are taken as they are."""
+    if device is None or devices.is_accelerator(torch.device(device)):
+        return devices.choose_device(device)
+    return torch.device(device)
 
 
 def _prefetched(shares: Iterable[_Share], device: torch.device, depth: int) -> Iterator[_Share]:
     """Move batches to the device `depth` steps early, on a stream of their own where the device has streams."""
-    stream = torch.Stream(device) if device.type in ("cuda", "xpu") else None
+    stream = torch.Stream(device) if devices.is_accelerator(device) else None
 
     def send(tensor: torch.Tensor) -> torch.Tensor:
         if stream is None or tensor.device.type != "cpu":
             return tensor.to(device)
-        with stream:
+        with devices.using(device), stream:
             moved = tensor.pin_memory().to(device, non_blocking=True)
         moved.record_stream(torch.accelerator.current_stream(device))
         return moved
@@ -249,40 +253,15 @@ def _prefetched(shares: Iterable[_Share], device: torch.device, depth: int) -> I
 def _map_tensors(function: Callable[[torch.Tensor], torch.Tensor], batch: Any) -> Any:
     if isinstance(batch, torch.Tensor):
         return function(batch)
-    parts = _parts(batch)
-    return batch if parts is None else _rebuilt(batch, [_map_tensors(function, part) for part in parts])
+    parts = parts_of(batch)
+    return batch if parts is None else rebuilt(batch, [_map_tensors(function, part) for part in parts])
 
 
 def _emptied(one: Any, two: Any) -> Any:
     """A batch of no samples, from a batch of one and a batch of two: whatever grew between them shrinks to nothing."""
     if isinstance(one, torch.Tensor | np.ndarray):
         return one[(*(slice(None if a == b else 0) for a, b in zip(one.shape, two.shape, strict=False)), ...)]
-    first, second = _parts(one), _parts(two)
+    first, second = parts_of(one), parts_of(two)
     if first is None or second is None:
         return one
-    return _rebuilt(one, list(map(_emptied, first, second)) if len(first) == len(second) else [])
-
-
-def _parts(batch: Any) -> list[Any] | None:
-    if isinstance(batch, Mapping):
-        return list(batch.values())
-    if isinstance(batch, list | tuple):
-        return list(batch)
-    if dataclasses.is_dataclass(batch):
-        return [getattr(batch, field.name) for field in dataclasses.fields(batch)]
-    return None
-
-
-def _rebuilt(batch: Any, parts: list[Any]) -> Any:
-    """A container of `batch`'s type that holds `parts`."""
-    if isinstance(batch, list | tuple):
-        return getattr(batch, "_make", type(batch))(parts)
-    if isinstance(batch, Mapping):
-        mapping = copy.copy(batch) if isinstance(batch, MutableMapping) else {}
-        for key, part in zip(batch, parts, strict=False):
-            mapping[key] = part
-        return mapping
-    record = copy.copy(batch)
-    for field, part in zip(dataclasses.fields(batch), parts, strict=True):
-        object.__setattr__(record, field.name, part)  # The dataclass may be frozen.
-    return record
+    return rebuilt(one, list(map(_emptied, first, second)) if len(first) == len(second) else [])

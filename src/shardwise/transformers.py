@@ -16,7 +16,7 @@ from torch import nn
 from transformers.trainer import TRAINING_ARGS_NAME
 
 import shardwise
-from shardwise._adapters import OPTIONS, Sharder, warn_if_untested
+from shardwise._adapters import OPTIONS, Sharder, is_shard, warn_if_untested
 from shardwise.errors import UsageError
 
 __all__ = ["ShardwiseTrainer", "ShardwiseTrainerMixin"]
@@ -64,7 +64,7 @@ class ShardwiseTrainerMixin(_Trainer):  # type: ignore[misc]
                 "train on the same data. For CPU ranks, set use_cpu=True in the training arguments"
             )
         for name, parameter in model.named_parameters():
-            if parameter.requires_grad and not isinstance(parameter, shardwise.ShardedTensor):
+            if parameter.requires_grad and not is_shard(parameter):
                 raise UsageError(
                     f"{name} is trained but not sharded, and the trainer would save only rank 0's. "
                     "Freeze it, or do not ignore it; add adapters before sharding"

@@ -20,6 +20,7 @@ from shardwise import _torch
 from shardwise.checkpoint.errors import CheckpointError
 from shardwise.checkpoint.ranks import Channel, Peers, on_every_rank
 from shardwise.checkpoint.regions import Region
+from shardwise.comm.device import host_zeros, is_accelerator
 from shardwise.comm.team import Team
 
 _ALIGNMENT = 64
@@ -85,7 +86,7 @@ def copy_and_start(
 def _copy(places: list[tuple[dict[Region, torch.Tensor], Region, torch.Tensor]]) -> None:
     sources = [source for _, _, source in places]
     for (table, region, source), room in zip(places, _rooms_for(sources), strict=True):
-        table[region] = room.copy_(source if source.is_cpu or source.is_cuda else source.cpu())
+        table[region] = room.copy_(source if source.is_cpu or is_accelerator(source.device) else source.cpu())
 
 
 def _rooms_for(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -96,8 +97,10 @@ def _rooms_for(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         with torch.inference_mode(False):
             if _background.buffer is None or _background.buffer.numel() < sum(sizes):
                 _background.buffer = None
-                pinned = any(tensor.is_cuda for tensor in tensors)
-                _background.buffer = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu", pin_memory=pinned)
+                if (device := next((t.device for t in tensors if is_accelerator(t.device)), None)) is not None:
+                    _background.buffer = host_zeros(sum(sizes), torch.uint8, device)
+                else:
+                    _background.buffer = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu")
             parts = zip(tensors, _background.buffer[: sum(sizes)].split(sizes), strict=True)
             _background.rooms = [room[: t.nbytes].view(t.dtype).view(t.shape) for t, room in parts]
     return _background.rooms

@@ -30,6 +30,8 @@ class Peers(Protocol):
 
     def share(self, label: str, value: Any) -> list[Any]: ...
 
+    def gather(self, label: str, value: Any) -> list[Any]: ...
+
 
 def stage_ranks(module: torch.nn.Module) -> tuple[int, ...] | None:
     """For one stage of a pipeline, the ranks that hold the whole model between them."""
@@ -107,6 +109,12 @@ class Channel:
 
     def share(self, label: str, value: Any) -> list[Any]:
         """As `Team.share`, by way of rank 0."""
+        return self._exchange(label, value, to_all=True)
+
+    def gather(self, label: str, value: Any) -> list[Any]:
+        return self._exchange(label, value, to_all=False)
+
+    def _exchange(self, label: str, value: Any, to_all: bool) -> list[Any]:
         if self.rank:
             self.send(0, json.dumps(value).encode(), label)
             reply = json.loads(self.receive(0, label))
@@ -119,7 +127,7 @@ class Channel:
                 for peer in range(self._last_peer + 1, self.size):
                     with suppress(RankError):
                         self.receive(peer, label)
-            text = json.dumps(reply).encode()
+            text = json.dumps(reply if to_all else {**reply, "values": []}).encode()
             for peer in range(1, self.size):
                 with suppress(RankError):  # The next share finds it.
                     self.send(peer, text, label)

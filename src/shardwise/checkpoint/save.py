@@ -95,18 +95,22 @@ class Job:
     after: AfterCommit | None = None
     shared: bool = False  # Files that look like leftovers may be those of another group's save.
     keeper: bool = False  # This rank looks after its disk.
+    _receipt: Json = None  # where this rank's pieces lie in its file
     _replaced: frozenset[str] = frozenset()
 
     def run(self, peers: Peers) -> None:
         name = data_name(self.token, peers.rank)
         try:
-            receipts = on_every_rank(peers, self.doing, lambda: self._write(name, peers.rank))
+            files = on_every_rank(peers, self.doing, lambda: self._write(name, peers.rank))
+            keepers = on_every_rank(peers, self.doing, lambda: self._find_role(files, peers.rank))
         except CheckpointError:
             # Every rank knows of this failure. After any other, such as a death, rank 0 may be committing.
             with suppress(ShardwiseError):
                 self.folder.delete([name])
             raise
-        keepers = on_every_rank(peers, self.doing, lambda: self._commit(receipts, peers.rank))
+        # Receipts list every piece, so they go only to the ranks that write a manifest. Usually that is the first.
+        receipts = (peers.share if sum(keepers) > 1 else peers.gather)(self.doing, self._receipt)
+        on_every_rank(peers, self.doing, lambda: self._commit(receipts))
         on_every_rank(peers, self.doing, self._clear)
         if peers.rank == 0 and sum(keepers) > 1:
             warnings.warn(
@@ -119,22 +123,25 @@ class Job:
 
     def _write(self, name: str, rank: int) -> Json:
         file, pieces = write_pieces(self.folder, name, rank, self.payloads)
-        return {"file": asdict(file), "pieces": [[key, piece.to_json()] for key, piece in pieces]}
+        self._receipt = [[key, piece.to_json()] for key, piece in pieces]
+        return asdict(file)
 
-    def _commit(self, receipts: list[Json], rank: int) -> bool:
-        self.manifest.files = [File(**receipt["file"]) for receipt in receipts]
-        # Where hosts have disks of their own, the lowest rank on each keeps a manifest there.
+    def _find_role(self, files: list[Json], rank: int) -> bool:
+        """Where hosts have disks of their own, the lowest rank on each keeps a manifest there."""
+        self.manifest.files = [File(**file) for file in files]
         earlier = self.manifest.files[:rank]
         self.keeper = not earlier or (self.folder.local and not any(self.folder.exists(f.name) for f in earlier))
+        return self.keeper
+
+    def _commit(self, receipts: list[Json]) -> None:
         if self.keeper:
             for receipt in receipts:
-                for key, piece in receipt["pieces"]:
+                for key, piece in receipt:
                     self.manifest.tensors[key].pieces.append(Piece.from_json(piece))
             if self.shared:
                 with suppress(CheckpointError):
                     self._replaced = frozenset(file.name for file in Reader(self.folder.location).manifest.files)
             self.folder.write(NAME, self.manifest.to_bytes())
-        return self.keeper
 
     def _clear(self) -> None:
         if self.keeper:

@@ -9,6 +9,7 @@ import torch
 
 from shardwise import _torch
 from shardwise.checkpoint.regions import Box, Region, region_in
+from shardwise.comm.device import is_accelerator
 from shardwise.errors import UsageError
 from shardwise.tensor import ShardedTensor, pieces
 
@@ -43,7 +44,7 @@ def identity(tensor: torch.Tensor) -> Hashable:
     if (
         is_distributed(tensor)
         or _torch.is_wrapper(tensor)
-        or not (tensor.is_cpu or tensor.is_cuda)
+        or not (tensor.is_cpu or is_accelerator(tensor.device))
         or tensor.numel() == 0
     ):
         return id(tensor)
@@ -119,7 +120,7 @@ def whole(tensor: torch.Tensor) -> torch.Tensor:
         local = local_part(tensor)
         gathered: Any = _wrap_like(tensor, local.full() if isinstance(local, ShardedTensor) else local.detach())
         tensor = gathered.full_tensor()
-    return tensor.full() if isinstance(tensor, ShardedTensor) else tensor.detach()
+    return (tensor.full() if isinstance(tensor, ShardedTensor) else tensor).detach()
 
 
 def _mesh(dtensor: Any) -> Any:

@@ -1,15 +1,18 @@
 """Collectives on one private group. They run inside a lane's jobs, and take contiguous 1-D tensors."""
 
+import secrets
+import threading
+import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from shardwise import _torch
-from shardwise.comm.device import as_bytes
+from shardwise.comm.device import as_bytes, using
 from shardwise.comm.wire import private_gloo, sever
 from shardwise.errors import UnsupportedError
 
@@ -17,6 +20,7 @@ Scratch = Callable[[int, torch.dtype], torch.Tensor]
 
 # NCCL's watchdog ends the process. Our own timeout, which names the rank that is stuck, must come first.
 _WATCHDOG_DELAY = timedelta(minutes=1)
+_SECONDS_TO_ABORT = 10.0
 
 
 def accumulate(total: torch.Tensor, part: torch.Tensor, add: bool) -> None:
@@ -83,14 +87,6 @@ class Channel:
             options.rootRank = source
             self.group.broadcast([as_bytes(tensor)], options).wait()
 
-    def close(self) -> None:
-        """Fail whatever is in flight."""
-        if isinstance(self.group, dist.ProcessGroupGloo):
-            sever(self.group)
-        elif self.group is not None:
-            with suppress(RuntimeError):
-                self.group.abort()
-
     def _fill_own_slice(self, whole: torch.Tensor, mine: torch.Tensor) -> torch.Tensor:
         own = whole.view(self.size, -1)[self.index]
         if own.data_ptr() != mine.data_ptr():
@@ -142,16 +138,63 @@ def open_channel(store: dist.Store, ranks: Sequence[int], me: int, device: torch
         return Channel(None, 0, 1)
     if device.type == "cpu":
         return PairwiseChannel(private_gloo(store, index, size), index, size)
-    if dist.get_backend() == "gloo":  # Ranks that share an accelerator, which NCCL refuses.
+    if uses_gloo(device):
         return Channel(private_gloo(store, index, size), index, size)
-    # Not `new_group`, which sorts the ranks, and may need those that are not in the group to call it too.
+    return Channel(_private_backend(store, ranks, index, device, timeout), index, size)
+
+
+def uses_gloo(device: torch.device) -> bool:
+    """Whether the user has chosen Gloo for an accelerator, as ranks that share one must."""
+    return dist.get_backend() == "gloo" or f"{device.type}:gloo" in dist.get_backend_config()
+
+
+def _private_backend(store: dist.Store, ranks: Sequence[int], index: int, device: torch.device, timeout: float) -> Any:
+    """Not `new_group`, which sorts the ranks, and may need those that are not in the group to call it too."""
     name = dist.get_default_backend_for_device(device).upper()
-    if (backend := getattr(dist, f"ProcessGroup{name}", None)) is None:
+    backend: Any = getattr(dist, f"ProcessGroup{name}", None)
+    if backend is None:
         raise UnsupportedError(f"this build of torch has no {name}. Start the process group with Gloo, or use the CPU")
     options = backend.Options()
     options.global_ranks_in_group, options.is_high_priority_stream = list(ranks), True
+    # NCCL registers a communicator under its group's name, so each needs its own, and the same on all its ranks.
+    options.group_name = "shardwise-" + store.compare_set("name", "", secrets.token_hex(8)).decode()
     _torch.set_timeout(options, timedelta(seconds=timeout) + _WATCHDOG_DELAY)
-    return Channel(backend(store, index, size, options), index, size)
+    # Connecting blocks until every rank has come. They are all here now, and may not be at the first transfer.
+    if backend == getattr(dist, f"ProcessGroup{name}2", None):
+        return backend(store, index, len(ranks), options, device)  # Without one, it guesses a device from the rank.
+    group = backend(store, index, len(ranks), options)
+    group.eager_connect_single_device(device)
+    return group
+
+
+class Group(NamedTuple):
+    """A process group or a backend, and the device that it serves."""
+
+    backend: Any
+    device: torch.device
+
+    def close(self) -> None:
+        """Fail whatever is in flight."""
+        if self.device.type == "cpu" or isinstance(self.backend, dist.ProcessGroupGloo):
+            sever(self.backend)
+        else:
+            with suppress(RuntimeError), using(self.device):
+                self.backend.abort()
+
+
+def close_groups(groups: Sequence[Group], failed: bool) -> None:
+    """An abort waits for the device, where another group's transfer may be stuck. So after a failure all go at once."""
+    threads = []
+    for group in groups:
+        if failed and group.device.type != "cpu":
+            with suppress(RuntimeError):  # Python may start no more threads once it is shutting down.
+                (thread := threading.Thread(target=group.close, name="shardwise-abort", daemon=True)).start()
+                threads.append(thread)
+                continue
+        group.close()
+    deadline = time.monotonic() + _SECONDS_TO_ABORT
+    for thread in threads:
+        thread.join(max(deadline - time.monotonic(), 0))
 
 
 def _as_real(tensor: torch.Tensor) -> torch.Tensor:

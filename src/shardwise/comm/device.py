@@ -1,42 +1,84 @@
-"""Everything that differs between the CPU and accelerators.
-
-Transfers run on a lane: in order, beside the arithmetic. On an accelerator a lane is a stream, and on the CPU a thread.
-"""
+"""What differs between the CPU and accelerators, apart from lanes: which device is a rank's, and its memory."""
 
 import ctypes
+import mmap
 import os
-import queue
-import threading
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass
+import socket
+import weakref
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Any
 
 import torch
 
-from shardwise.errors import UsageError
+from shardwise.errors import ShardwiseError, UsageError
 
-Job = Callable[[], object]
+DeviceLike = torch.device | str | int | None
+CPU = torch.device("cpu")
+
+_PORTABLE = 1  # cudaHostRegisterPortable
+_taken: int | None = None  # the index that `take_device` last made current
 
 
-def choose_device(asked: torch.device | str | int | None, current: torch.device) -> torch.device:
-    """The device that was asked for, else the one that the model is on, else this rank's accelerator, else the CPU."""
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
+def accelerator() -> torch.device | None:
+    """The kind that ranks use unless told otherwise. MPS has no collectives."""
+    found = torch.accelerator.current_accelerator(check_available=True)
+    return None if found is None or found.type == "mps" else found
+
+
+def is_accelerator(device: torch.device) -> bool:
+    """Unlike the meta device and XLA's, such a device has streams, and its tensors have addresses."""
+    return device.type != "cpu" and device.type == getattr(accelerator(), "type", None)
+
+
+def choose_device(asked: DeviceLike, current: torch.device = CPU) -> torch.device:
+    """The device that was asked for, else this rank's accelerator, else the CPU. The model is on `current`."""
     if asked is None:
-        usable = accelerator is not None and accelerator.type != "mps"  # MPS has no collectives.
-        asked = current if current.type not in ("cpu", "meta") else accelerator if usable else "cpu"
+        # Device 0 is also where `.cuda()` puts the model of a script that has chosen no device.
+        on_device = current.type not in ("cpu", "meta")
+        asked = (current if current.index else current.type) if on_device else accelerator() or CPU
     try:
-        device = torch.device(asked)  # type: ignore[arg-type]
+        device = torch.device(asked)
     except (RuntimeError, TypeError) as error:
         raise UsageError(f"device={asked!r} is not a device: {error}") from None
     if device.type == "cpu":
-        return torch.device("cpu")
-    if accelerator is None or accelerator.type != device.type:
+        return CPU
+    if getattr(torch.accelerator.current_accelerator(check_available=True), "type", None) != device.type:
         raise UsageError(f"device={asked!r} is not available on this machine")
+    count = torch.accelerator.device_count()
     if device.index is None:
-        index = torch.accelerator.current_device_index() or int(os.environ.get("LOCAL_RANK", 0))
-        device = torch.device(device.type, index % torch.accelerator.device_count())
-    torch.accelerator.set_device_index(device.index)
+        own = int(os.environ.get("LOCAL_RANK", 0)) % count if _taken is None else _taken
+        return torch.device(device.type, torch.accelerator.current_device_index() or own)
+    if device.index >= count:
+        raise UsageError(f"{device} is not available on this machine, which has {count} such devices")
     return device
+
+
+def take_device(device: torch.device) -> None:
+    """Make it the one that `.cuda()` and later models go to."""
+    global _taken
+    if device.type != "cpu":
+        torch.accelerator.set_device_index(_taken := device.index)
+
+
+def using(device: torch.device) -> AbstractContextManager[object]:
+    """For any thread but the training one. It starts on device 0, where it would cost another rank a context."""
+    return torch.accelerator.device_index(device.index) if is_accelerator(device) else nullcontext()
+
+
+def host_name() -> str:
+    """torchrun numbers its hosts, which also tells apart containers that have one name."""
+    return f"{socket.gethostname()} {os.environ.get('GROUP_RANK', '')}"
+
+
+def properties(device: torch.device) -> Any:
+    """What the driver says of an accelerator, if anything. Asking makes no context on it."""
+    ask = getattr(torch.get_device_module(device), "get_device_properties", None)
+    return None if ask is None else ask(device.index)
+
+
+def identity(device: torch.device) -> str:
+    """Equal for one piece of hardware. An index is not, where each rank has its own CUDA_VISIBLE_DEVICES."""
+    return str(getattr(properties(device), "uuid", f"{host_name()} {device}"))
 
 
 def supports_bfloat16(device: torch.device) -> bool:
@@ -55,116 +97,39 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
-def return_freed_memory() -> None:
-    """glibc keeps freed blocks for reuse, which would leave the whole model resident after it was sharded."""
+def host_zeros(numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Lasting host memory, pinned if `device` is an accelerator.
+
+    Torch rounds a pinned allocation up to a power of two, and never gives it back. So on CUDA we pin our own pages.
+    """
+    driver = getattr(torch.get_device_module(device), "cudart", None)
+    if driver is None or not numel:
+        return torch.zeros(numel, dtype=dtype, device="cpu", pin_memory=device.type != "cpu")
+    pages = mmap.mmap(-1, numel * dtype.itemsize)
+    tensor = torch.frombuffer(pages, dtype=dtype)
+    with using(device):
+        if status := int(driver().cudaHostRegister(tensor.data_ptr(), tensor.nbytes, _PORTABLE)):
+            raise ShardwiseError(
+                f"could not pin {tensor.nbytes:,} bytes of host memory (CUDA error {status}). "
+                "Free some, or offload to a folder"
+            )
+    weakref.finalize(tensor.untyped_storage(), _unpin, pages, tensor.data_ptr(), device, os.getpid()).atexit = False
+    return tensor
+
+
+def _unpin(pages: mmap.mmap, address: int, device: torch.device, owner: int) -> None:
+    """Holding `pages` keeps them mapped until now. A forked child may not call CUDA."""
+    if os.getpid() == owner:
+        with using(device):
+            torch.get_device_module(device).cudart().cudaHostUnregister(address)
+
+
+def return_freed_memory(device: torch.device) -> None:
+    """Allocators keep freed blocks for reuse, which would leave the whole model resident after it was sharded.
+
+    After `.cuda()`, those blocks are on another rank's device.
+    """
+    if is_accelerator(device):
+        torch.accelerator.empty_cache()
     with suppress(OSError, AttributeError, TypeError):
         ctypes.CDLL(None).malloc_trim(0)
-
-
-@dataclass
-class Ticket:
-    """Stands for one job on a lane."""
-
-    done: bool = False  # as far as the host goes: a stream may still be working on it until `event`
-    error: BaseException | None = None
-    event: torch.Event | None = None
-
-    def has_ended(self) -> bool:
-        return self.done and (self.event is None or self.event.query())
-
-    def order_before_current_stream(self) -> None:
-        if self.event is not None:
-            self.event.wait()
-
-
-class Lane:
-    """Runs each job at once. That suits one rank, which has nobody to wait for."""
-
-    def submit(self, job: Job) -> Ticket:
-        with torch.no_grad():
-            job()
-        return Ticket(done=True)
-
-    def submit_local(self, job: Job) -> Ticket:
-        """For a job that involves no other rank, and so need not queue behind those that do."""
-        return Lane.submit(self, job)
-
-    def begin_epoch(self, epoch: int) -> None:
-        """Called after each write, so that `to_host` can wait for it."""
-
-    def to_host(self, tensor: torch.Tensor) -> torch.Tensor:
-        """For the mailbox, on any thread."""
-        return tensor
-
-    def drain(self) -> None:
-        """Wait for work that holds no reference to its buffers, before they or the channels go."""
-
-    def close(self) -> None:
-        pass
-
-
-class ThreadLane(Lane):
-    def __init__(self, changed: threading.Condition) -> None:
-        self._changed = changed
-        self._jobs: queue.SimpleQueue[tuple[Job, Ticket] | None] = queue.SimpleQueue()
-        self._error: BaseException | None = None
-        threading.Thread(target=self._work, name="shardwise-lane", daemon=True).start()
-
-    def submit(self, job: Job) -> Ticket:
-        ticket = Ticket()
-        self._jobs.put((job, ticket))
-        return ticket
-
-    def close(self) -> None:
-        self._jobs.put(None)
-
-    def _work(self) -> None:
-        torch.set_grad_enabled(False)
-        while (entry := self._jobs.get()) is not None:
-            job, ticket = entry
-            try:
-                if self._error is None:  # After a failure, this rank's transfers no longer line up with the others'.
-                    job()
-            except Exception as error:
-                self._error = error
-            del entry, job  # They hold leases on buffers.
-            with self._changed:
-                ticket.error, ticket.done = self._error, True
-                self._changed.notify_all()
-
-
-class StreamLane(Lane):
-    """A job starts after the arithmetic queued before it, so it may overwrite a buffer that the arithmetic read."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._stream = torch.Stream(device, priority=-1)
-        self._host_stream = torch.Stream(device)
-        self.begin_epoch(0)
-
-    def submit(self, job: Job) -> Ticket:
-        self._stream.wait_stream(torch.accelerator.current_stream(self._device))
-        with torch.no_grad(), self._stream:
-            job()
-        return Ticket(done=True, event=self._stream.record_event())
-
-    def submit_local(self, job: Job) -> Ticket:
-        return self.submit(job)
-
-    def begin_epoch(self, epoch: int) -> None:
-        self._written = torch.accelerator.current_stream(self._device).record_event()
-
-    def to_host(self, tensor: torch.Tensor) -> torch.Tensor:
-        # The user's stream may be held up by a collective that waits for the very rank that is asking.
-        self._host_stream.wait_event(self._written)
-        with self._host_stream:
-            return tensor.cpu()
-
-    def drain(self) -> None:
-        self._stream.synchronize()
-
-
-def make_lane(device: torch.device, ranks: int, changed: threading.Condition) -> Lane:
-    if device.type != "cpu":
-        return StreamLane(device)
-    return ThreadLane(changed) if ranks > 1 else Lane()

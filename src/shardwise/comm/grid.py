@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from shardwise.comm import channel
-from shardwise.comm.device import Job, Lane, Ticket, make_lane
+from shardwise.comm.lane import Job, Lane, Ticket, make_lane
 from shardwise.comm.team import Team
 
 _POLL_SECONDS = 0.0001
@@ -25,6 +25,7 @@ class Grid:
             team.resources[device] = lane = make_lane(device, team.size, team.wire.changed)
             team.mailbox.listeners.add(lane)
         self.lane = cast(Lane, team.resources[device])
+        self.user_streams = self.lane.user_streams
 
     @classmethod
     def of(cls, team: Team, shards: int, device: torch.device) -> "Grid":
@@ -47,6 +48,11 @@ class Grid:
             watch.fail_after(ticket.error, doing)
         ticket.order_before_current_stream()
         return True
+
+    def await_copies_to_host(self, doing: str) -> None:
+        """Wait until the current stream has ended, and with it any copy that was made with `non_blocking`."""
+        event = torch.accelerator.current_stream(self.device).record_event()
+        self.wait(Ticket(done=True, event=event), doing, on_host=True)
 
     def run(self, job: Job, doing: str) -> None:
         """Make collectives that every rank is known to be making."""
@@ -78,11 +84,12 @@ class Grid:
 
     def close(self) -> None:
         self.drain()
-        self.across_shards.close()
-        self.across_replicas.close()
 
     def _channel(self, name: str, members: range) -> channel.Channel:
         team = self.team
         store = dist.PrefixStore(f"{self.shards} shards on {self.device.type}/{name}", team.store)
         ranks = [team.ranks[member] for member in members]
-        return channel.open_channel(store, ranks, team.ranks[team.rank], self.device, team.watch.timeout)
+        opened = channel.open_channel(store, ranks, team.ranks[team.rank], self.device, team.watch.timeout)
+        if opened.group is not None:
+            team.groups.append(channel.Group(opened.group, self.device))
+        return opened

@@ -8,12 +8,14 @@ sender's epoch, and waits until the owner has caught up. The owner cannot be ahe
 
 import itertools
 import weakref
-from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from shardwise.comm.device import as_bytes
+from shardwise.comm.lane import Lane
 from shardwise.comm.watch import Watch
 from shardwise.comm.wire import Message, Wire
 from shardwise.errors import UnsupportedError
@@ -23,6 +25,13 @@ _NAMES_PER_EPOCH = 1 << 24
 
 class Listener(Protocol):
     def begin_epoch(self, epoch: int) -> None: ...
+
+
+class Answer(NamedTuple):
+    """A shard, and the lane that can read it."""
+
+    local: torch.Tensor
+    lane: Lane
 
 
 class Mailbox:
@@ -39,7 +48,7 @@ class Mailbox:
         wire.handlers.update(request=self._on_request, reply=self._replies.__setitem__)
 
     def register(self, thing: object) -> int:
-        """Name `thing` for as long as it lives. To be asked for, it needs `answer(attachment) -> Tensor | None`."""
+        """Name `thing` for as long as it lives. To be asked for, it needs `answer(attachment) -> Answer | None`."""
         name = next(self._names)
         self.named[name] = thing
         return name
@@ -54,13 +63,16 @@ class Mailbox:
             for peer, message in early:
                 self._on_request(peer, message)
 
-    def ask(self, name: int, requests: Mapping[int, torch.Tensor | None], doing: str) -> dict[int, torch.Tensor]:
-        """Send each listed rank its attachment, if any. Return the bytes that the things called `name` answered."""
+    def ask(
+        self, name: int, requests: Mapping[int, torch.Tensor | None], doing: str, dtype: torch.dtype | None = None
+    ) -> dict[int, torch.Tensor]:
+        """Send each listed rank its attachment, if any. Return the bytes of the answers, which they cast to `dtype`."""
         self._watch.check()
         self._replies.clear()
+        cast = None if dtype is None else str(dtype).removeprefix("torch.")
         for peer, tensor in requests.items():
             attachment = None if tensor is None else as_bytes(tensor.cpu())
-            self._wire.send(peer, "request", attachment, name=name, epoch=self.epoch)
+            self._wire.send(peer, "request", attachment, name=name, epoch=self.epoch, cast=cast)
         self._watch.wait(lambda: len(self._replies) == len(requests), doing)
         replies = dict(self._replies)
         self._replies.clear()
@@ -77,9 +89,21 @@ class Mailbox:
             self._early.append((peer, message))
             return
         thing = self.named.get(message["name"])
+
+        def reply(local: torch.Tensor) -> None:
+            with self._answering(peer):
+                cast = local.to(getattr(torch, message["cast"])) if message["cast"] else local
+                self._wire.send(peer, "reply", as_bytes(cast.cpu()), found=True)
+
+        with self._answering(peer):
+            if thing is None or (answer := thing.answer(message.get("attachment"))) is None:
+                self._wire.send(peer, "reply", found=thing is not None)
+            else:
+                answer.lane.serve(lambda: reply(answer.local))
+
+    @contextmanager
+    def _answering(self, peer: int) -> Iterator[None]:
         try:
-            answer = None if thing is None else thing.answer(message.get("attachment"))
-        except Exception as error:  # Out of memory, say. The receiver thread has nobody to raise it to.
+            yield
+        except Exception as error:  # Out of memory, say. The thread that answers has nobody to raise it to.
             self._watch.announce(f"{self._watch.me} could not answer rank {self._ranks[peer]}: {error}")
-        else:
-            self._wire.send(peer, "reply", None if answer is None else as_bytes(answer), found=thing is not None)

@@ -60,7 +60,7 @@ class Meetings:
         self.current_look: int | None = None  # its number, if this rank's last round was a look
         self._looks = 0
         self._wire, self._watch, self._mailbox, self._global_rank = wire, watch, mailbox, global_rank
-        self._rounds = Rounds(wire, tally.merge)
+        self._rounds = Rounds(wire, tally.merge, tally.for_other_ranks)
         self._section: Section | None = None
         self._history = [0, 0]
         self._waited_in_vain: set[int] = set()
@@ -148,10 +148,11 @@ class Meetings:
             doing = f"{doing} while {self._section.doing}"
             self._meet("confirm", doing, details, give_up=self._fail_if_blocked(doing))
 
-    def share(self, doing: str, value: Any) -> list[Any]:
-        """Every rank gives a JSON value, and gets all of them in order of rank."""
+    def share(self, doing: str, value: Any, *, to_all: bool = True) -> list[Any]:
+        """Every rank gives a JSON value. All ranks, or else only the first, get all of them in order of rank."""
         kind: Kind = "write" if self.section is None else "confirm"
-        result = self._meet(kind, doing, value=(self._wire.rank, value), give_up=self._fail_if_blocked(doing))
+        give_up = self._fail_if_blocked(doing)
+        result = self._meet(kind, doing, value=(self._wire.rank, value), to_all=to_all, give_up=give_up)
         assert result is not None
         if kind == "write":
             self._mailbox.next_epoch()
@@ -175,6 +176,7 @@ class Meetings:
         details: str = "",
         *,
         value: tuple[int, Any] | None = None,
+        to_all: bool = True,
         give_up: Callable[[float], bool],
     ) -> Tally | None:
         """Take part in rounds until one lets this rank go on. Return None on giving up."""
@@ -196,6 +198,8 @@ class Meetings:
             }
             values, queued = [value] if value else [], self._watch.queued()
             mine: Tally = {"offer": None, "intents": [intent], "used": used, "values": values, "queued": queued}
+            if not to_all:
+                mine["for_first"] = True
             if (result := self._round(mine, doing, give_up, forever=kind == "exit")) is None:
                 return None
             if result["offer"] is not None:

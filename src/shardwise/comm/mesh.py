@@ -1,16 +1,12 @@
-"""From the user's `mesh=` to a table of ranks, starting the process group if nobody has."""
+"""From the user's `mesh=` to a table of ranks."""
 
-import os
-import socket
 from typing import Literal, NamedTuple
 
-import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardwise.comm.roll_call import roll_call
+from shardwise.comm.device import host_name
 from shardwise.comm.team import Team
-from shardwise.comm.watch import DEFAULT_TIMEOUT
 from shardwise.errors import UsageError
 
 Mesh = DeviceMesh | dist.ProcessGroup | Literal["hybrid"] | None
@@ -24,20 +20,6 @@ class DataRanks(NamedTuple):
 
     ranks: tuple[int, ...]
     shards: int
-
-
-def start_process_group(device: torch.device) -> None:
-    if dist.is_initialized():
-        return
-    backend = "gloo"
-    if device.type != "cpu":
-        backend = f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
-    store: dist.Store = dist.HashStore()
-    rank, world = 0, 1
-    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-        store, rank, world = next(dist.rendezvous("env://"))
-        store, _ = roll_call(store, tuple(range(world)), rank, DEFAULT_TIMEOUT)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=world)
 
 
 def data_ranks(mesh: Mesh, timeout: float | None = None) -> DataRanks:
@@ -77,8 +59,7 @@ def _from_device_mesh(mesh: DeviceMesh) -> DataRanks:
 
 def _by_host(timeout: float | None) -> DataRanks:
     with Team.join(timeout=timeout) as team:
-        # torchrun numbers its hosts, which also tells apart containers that have one name.
-        hosts = team.share("finding each rank's host", f"{socket.gethostname()} {os.environ.get('GROUP_RANK', '')}")
+        hosts = team.share("finding each rank's host", host_name())
     rows = [[rank for rank, host in enumerate(hosts) if host == name] for name in dict.fromkeys(hosts)]
     if len({len(row) for row in rows}) > 1:
         raise UsageError(f'mesh="hybrid" needs as many ranks on each host, but they have {[len(row) for row in rows]}')

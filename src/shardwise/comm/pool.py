@@ -6,6 +6,9 @@ one: the pool then simply allocates another.
 
 A lane runs its jobs in order, so a buffer that only the lane still holds is as good as free for its next job. That
 keeps the size of a pool from depending on how far the lane has come.
+
+Between steps a pool gives up the buffers that it has not needed for a while. An accelerator's allocator has a cache of
+its own, so there all of them go: the optimizer can use the room, and `empty_cache` can reach it.
 """
 
 import threading
@@ -17,6 +20,7 @@ import torch
 from shardwise import _torch
 
 LOOSEST_FIT = 2  # A small request must not take the large buffer that its own unit will want next.
+IDLE_STEPS_ON_CPU = 16
 
 
 @dataclass
@@ -24,6 +28,7 @@ class _Buffer:
     memory: torch.Tensor
     holders_when_free: int
     left_to_lane: bool = False
+    idle_steps: int = 0
 
     def is_free(self, for_lane: bool) -> bool:
         return (for_lane and self.left_to_lane) or _torch.storage_holders(self.memory) == self.holders_when_free
@@ -32,14 +37,14 @@ class _Buffer:
 class Pool:
     def __init__(self, allocate: Callable[[int], torch.Tensor]) -> None:
         """`allocate(n)` returns n new bytes."""
-        self.nbytes = 0
+        self.nbytes = 0  # the most that it has held
         self._allocate = allocate
         self._buffers: list[_Buffer] = []  # smallest first
         self._lock = threading.Lock()
 
     @classmethod
-    def on(cls, device: torch.device, pinned: bool = False) -> "Pool":
-        return cls(lambda nbytes: torch.empty(nbytes, dtype=torch.uint8, device=device, pin_memory=pinned))
+    def on(cls, device: torch.device) -> "Pool":
+        return cls(lambda nbytes: torch.empty(nbytes, dtype=torch.uint8, device=device))
 
     def lease(self, numel: int, dtype: torch.dtype, *, for_lane: bool = False) -> torch.Tensor:
         """An uninitialised 1-D tensor that begins at the start of its storage.
@@ -50,7 +55,7 @@ class Pool:
         # What is made under inference_mode could not be written outside it.
         with self._lock, torch.inference_mode(False):
             buffer = self._free_buffer(nbytes, for_lane)
-            buffer.left_to_lane = False
+            buffer.left_to_lane, buffer.idle_steps = False, 0
             return buffer.memory[:nbytes].view(dtype)
 
     def leave_to_lane(self, leased: torch.Tensor) -> None:
@@ -64,6 +69,19 @@ class Pool:
         self.leave_to_lane(room := self.lease(numel, dtype, for_lane=True))
         return room
 
+    def shrink(self, stream: torch.Stream | None) -> None:
+        """Call this once a step, when the lane is idle. `stream` has waited for all work on the buffers."""
+        patience = IDLE_STEPS_ON_CPU if stream is None else 0
+        with self._lock:
+            kept = []
+            for buffer in self._buffers:
+                buffer.idle_steps += 1
+                if buffer.idle_steps <= patience or not buffer.is_free(for_lane=False):
+                    kept.append(buffer)
+                elif stream is not None:
+                    buffer.memory.record_stream(stream)
+            self._buffers = kept
+
     def _free_buffer(self, nbytes: int, for_lane: bool) -> _Buffer:
         for buffer in self._buffers:
             if nbytes <= buffer.memory.numel() <= LOOSEST_FIT * nbytes and buffer.is_free(for_lane):
@@ -72,5 +90,5 @@ class Pool:
         memory.untyped_storage()  # The first such call adds a holder for good, so it must come before the count.
         self._buffers.append(buffer := _Buffer(memory, _torch.storage_holders(memory)))
         self._buffers.sort(key=lambda entry: entry.memory.numel())
-        self.nbytes += nbytes
+        self.nbytes = max(self.nbytes, sum(entry.memory.numel() for entry in self._buffers))
         return buffer

@@ -10,6 +10,7 @@ import secrets
 import time
 from collections import Counter
 from collections.abc import Callable
+from typing import Any
 
 import torch.distributed as dist
 import xxhash
@@ -25,13 +26,13 @@ def roll_call(
     members: tuple[int, ...],
     me: int,
     timeout: float,
-    flag: bool = False,
+    value: Any = None,
     check: Callable[[], None] = lambda: None,
-) -> tuple[dist.Store, bool]:
-    """Wait for all members, calling `check` meanwhile. Return a fresh store, and whether any of them raised `flag`."""
+) -> tuple[dist.Store, list[Any]]:
+    """Wait for all members, calling `check` meanwhile. Return a fresh store, and each one's JSON `value`."""
     _calls[members] += 1
     board = dist.PrefixStore(f"shardwise/{_digest(repr(members).encode())}/{_calls[members]}", store)
-    mine = f"{secrets.token_hex(8)}{'+' if flag else '-'}"
+    mine = json.dumps([secrets.token_hex(8), value])
     board.set(str(me), mine)
     keys = [str(rank) for rank in members]
     start, confirmed = time.monotonic(), set()
@@ -41,7 +42,7 @@ def roll_call(
         if board.check(["words"]) and mine in (words := json.loads(text := board.get("words"))):
             name = _digest(text)
             if board.add(f"confirmed {name}", int(name not in confirmed)) == len(members):
-                return dist.PrefixStore(name, board), any(word.endswith("+") for word in words)
+                return dist.PrefixStore(name, board), [json.loads(word)[1] for word in words]
             confirmed.add(name)
         check()
         if (waited := time.monotonic() - start) > timeout:

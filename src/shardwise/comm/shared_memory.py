@@ -19,8 +19,8 @@ import torch
 
 from shardwise import _torch
 from shardwise.comm.channel import accumulate_all
-from shardwise.comm.device import Ticket
 from shardwise.comm.grid import Grid
+from shardwise.comm.lane import Ticket
 from shardwise.comm.pool import Pool
 from shardwise.comm.transport import Allocator, Flat, Transport
 from shardwise.errors import UsageError
@@ -79,6 +79,9 @@ class SharedMemory(Transport):
             if created >= 0:
                 os.close(created)
         return Flat(writable.view(grid.shards, -1)[grid.index], readable, always_current=True)
+
+    def _private_pools(self) -> list[Pool]:
+        return [self.gather_pool, self.scratch_pool]  # The other ranks have mapped the gradient buffers.
 
     def await_writes(self) -> None:
         team = self.grid.team

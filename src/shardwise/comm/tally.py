@@ -1,7 +1,7 @@
 """What ranks say in a round, and what follows from it. Pure functions on JSON values."""
 
 from enum import Enum, auto
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 from shardwise.comm import tape
 from shardwise.comm.activity import name_ranks
@@ -40,6 +40,7 @@ class Tally(TypedDict):
     intents: list[Intent]
     used: dict[str, str]  # for each bucket, a hexadecimal mask of the parameters that got a gradient
     values: list[tuple[int, Any]]
+    for_first: NotRequired[bool]  # The values go no further than the first rank.
     queued: dict[str, int] | None  # the user's collectives on each group's stream; None if ranks differ in that
 
 
@@ -59,8 +60,13 @@ def merge(first: Tally, second: Tally) -> Tally:
         "intents": _merge_intents(first["intents"] + second["intents"]),
         "used": used,
         "values": first["values"] + second["values"],
+        "for_first": first.get("for_first", False) or second.get("for_first", False),
         "queued": _merge_queued(first["queued"], second["queued"]),
     }
+
+
+def for_other_ranks(decision: Tally) -> Tally:
+    return {**decision, "values": []} if decision.get("for_first") else decision
 
 
 def _merge_queued(first: dict[str, int] | None, second: dict[str, int] | None) -> dict[str, int] | None:

@@ -1,7 +1,10 @@
-"""Tapes: fixed lists of collectives that all ranks run in one order. Pure functions on lists of step names."""
+"""Tapes: fixed lists of collectives that all ranks run in one order. A step is given by its name."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence, Set
 from difflib import SequenceMatcher
+
+_FIRST_PATIENCE, _GROWTH = 2, 8
 
 
 def union(first: Sequence[int], second: Sequence[int]) -> list[int]:
@@ -31,6 +34,25 @@ def learn(tape: Sequence[int], trace: Sequence[int], unit_of: Callable[[int], Ha
     for step in trace:
         learned += [*skipped_before.pop(step, []), step]
     return learned + run
+
+
+class Absences:
+    """Decides when a unit that passes skip leaves the tape.
+
+    On the tape it costs a gather, and a wait of the host on an accelerator. Off it, its return costs a pass its
+    prefetching. So a unit that has come back is given longer the next time.
+    """
+
+    def __init__(self) -> None:
+        self.missing: Counter[Hashable] = Counter()  # for how many passes in a row
+        self._patience: dict[Hashable, int] = {}
+
+    def expired(self, expected: Set[Hashable], visited: Set[Hashable]) -> set[Hashable]:
+        """Note a pass, and return the units to forget."""
+        for unit in visited & self.missing.keys():
+            self._patience[unit] = max(self._patience.get(unit, 0), _GROWTH * self.missing.pop(unit))
+        self.missing.update(skipped := expected - visited)
+        return {unit for unit in skipped if self.missing[unit] >= self._patience.get(unit, _FIRST_PATIENCE)}
 
 
 def schedule(is_gather: Sequence[bool], prefetch: int) -> list[list[int]]:

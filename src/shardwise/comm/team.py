@@ -9,6 +9,7 @@ import logging
 import multiprocessing.util
 import os
 import sys
+import threading
 import traceback
 import weakref
 from collections.abc import Iterator, Sequence
@@ -18,7 +19,9 @@ from typing import Any, Protocol
 import torch.distributed as dist
 
 from shardwise import _torch
+from shardwise.comm import network
 from shardwise.comm.activity import name_ranks
+from shardwise.comm.channel import Group, close_groups
 from shardwise.comm.holds import Holds
 from shardwise.comm.mailbox import Mailbox
 from shardwise.comm.meeting import Meetings
@@ -29,6 +32,7 @@ from shardwise.errors import RankError, UsageError
 
 _open: dict[tuple[int, ...], "Team"] = {}
 _wires: weakref.WeakSet[Wire] = weakref.WeakSet()
+_faulted = threading.Event()
 
 
 class Resource(Protocol):
@@ -46,7 +50,8 @@ class Team:
         self.meetings = Meetings(self.wire, self.watch, self.mailbox, ranks[rank])
         self.holds = Holds(self.wire, self._close)
         self.resources: dict[object, Resource] = {}
-        self.watch.on_fault.append(self._close_resources)
+        self.groups: list[Group] = []  # The resources' process groups, which must be closed together.
+        self.watch.on_fault += [self._close_resources, _faulted.set]
         self.wire.start()
         _wires.add(self.wire)
 
@@ -71,7 +76,9 @@ class Team:
             check = team.watch.check if team is not None and reuse else lambda: None
             # After a fault nothing else would tell this rank that the others are not coming.
             patience = timeout or (team.watch.timeout if team is not None and team.watch.fault else DEFAULT_TIMEOUT)
-            store, reuse = roll_call(_torch.default_store(), members, me, patience, reuse, check)
+            store, answers = roll_call(_torch.default_store(), members, me, patience, [reuse, network.host_id()], check)
+            reuse = any(wants_reuse for wants_reuse, _ in answers)
+            network.connect_hosts(store, members, me, [host for _, host in answers], patience)
         if team is None or not reuse:
             team = _open[members] = cls(members, members.index(me), store)
             _stay_at_exit()
@@ -89,9 +96,15 @@ class Team:
         """Every rank gives a JSON value, and gets all of them in order of rank."""
         return self.meetings.share(label, value)
 
+    def gather(self, label: str, value: Any) -> list[Any]:
+        """As `share`, but only the first rank gets the values."""
+        return self.meetings.share(label, value, to_all=False)
+
     def _close_resources(self) -> None:
         for resource in list(self.resources.values()):
             resource.close()
+        groups, self.groups = self.groups, []
+        close_groups(groups, failed=self.watch.fault is not None)
 
     def _close(self) -> None:
         if _open.get(self.ranks) is self:
@@ -124,10 +137,20 @@ def _stay_at_exit() -> None:
         multiprocessing.util.Finalize(None, _leave_all, exitpriority=0)
 
 
-def _leave_all() -> None:
+def _error_at_exit() -> BaseException | None:
     error = sys.exception() or getattr(sys, "last_value", None)
     if isinstance(error, SystemExit):
-        error = (error.__context__ or error) if error.code else None
+        return (error.__context__ or error) if error.code else None
+    return error
+
+
+def ending_cleanly() -> bool:
+    """At exit: whether this process has neither raised nor heard of a fault."""
+    return _error_at_exit() is None and not _faulted.is_set()
+
+
+def _leave_all() -> None:
+    error = _error_at_exit()
     while _open:
         _open.pop(next(iter(_open)))._leave(error)
     for wire in list(_wires):

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from shardwise.comm.device import Ticket
 from shardwise.comm.grid import Grid
+from shardwise.comm.lane import Ticket
 from shardwise.comm.pool import Pool
 from shardwise.layout import FlatLayout
 
@@ -41,6 +41,14 @@ class Transport:
     @property
     def pooled_bytes(self) -> int:
         return self.gather_pool.nbytes + self.gradient_pool.nbytes + self.scratch_pool.nbytes
+
+    def shrink_pools(self) -> None:
+        stream = None if self.grid.user_streams is None else self.grid.user_streams.join()
+        for pool in self._private_pools():
+            pool.shrink(stream)
+
+    def _private_pools(self) -> list[Pool]:
+        return [self.gather_pool, self.gradient_pool, self.scratch_pool]
 
     def allocate(self, layout: FlatLayout, dtype: torch.dtype, keep_whole: bool, elsewhere: Allocator | None) -> Flat:
         """Zeroed storage for weights. Every rank calls this. `elsewhere` provides memory that is off the device."""

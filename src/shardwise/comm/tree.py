@@ -23,9 +23,12 @@ def children_of(rank: int, size: int) -> range:
 
 
 class Rounds:
-    def __init__(self, wire: Wire, merge: Callable[[Any, Any], Any]) -> None:
+    def __init__(
+        self, wire: Wire, merge: Callable[[Any, Any], Any], passed_down: Callable[[Any], Any] = lambda value: value
+    ) -> None:
+        """`passed_down` gives the part of a decision that ranks other than the root get."""
         self.decision: Any = None
-        self._wire, self._merge = wire, merge
+        self._wire, self._merge, self._passed_down = wire, merge, passed_down
         self._children = children_of(wire.rank, wire.size)
         self._number = 0
         self._values: dict[int, Any] = {}  # this rank's own, and each child's subtree's
@@ -63,7 +66,7 @@ class Rounds:
 
     def _on_decision(self, sender: int, message: Message) -> None:
         for child in self._children:
-            self._wire.send(child, "decision", value=message["value"])
+            self._wire.send(child, "decision", value=self._passed_down(message["value"]))
         self.decision = message["value"]
         self._number += 1
         self._values, self._withdrawing, self._passed_on = {}, [], False

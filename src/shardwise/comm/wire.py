@@ -19,6 +19,7 @@ import torch
 import torch.distributed as dist
 
 from shardwise import _torch
+from shardwise.comm.network import allow_sockets
 
 Message = dict[str, Any]
 Handler = Callable[[int, Message], None]
@@ -30,6 +31,7 @@ _FRAME, _BODY, _LIFELINE, _NEVER_SENT = range(4)
 
 def private_gloo(store: dist.Store, rank: int, size: int) -> Any:
     """A Gloo group that outlives `destroy_process_group` and never times out: a timeout would kill it."""
+    allow_sockets(size)
     return dist.ProcessGroupGloo(store, rank, size, timedelta(days=365))
 
 

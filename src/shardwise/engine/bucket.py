@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from shardwise.comm.device import Ticket
 from shardwise.comm.holds import Claim
+from shardwise.comm.lane import Ticket
+from shardwise.comm.mailbox import Answer
 from shardwise.comm.pool import Pool
 from shardwise.errors import UnsupportedError
 from shardwise.layout import FlatLayout
@@ -95,10 +96,10 @@ class Bucket:
                 self.answer(parts.pop(grid.team.rank))
             grid.team.mailbox.ask(self.name, parts, f"sending the gradients of {self.unit.label}")
 
-    def answer(self, gradient: torch.Tensor | None) -> torch.Tensor | None:
+    def answer(self, gradient: torch.Tensor | None) -> Answer | None:
         """For the mailbox: take a slice of a gradient, or give this rank's slice of the weights."""
         if gradient is None:
-            return self.sharding.grid.lane.to_host(self.flat.local)
+            return Answer(self.flat.local, self.sharding.grid.lane)
         gradient = gradient.view(self.reduce_dtype)
         self._late = gradient.clone() if self._late is None else self._late + gradient
         return None
@@ -132,6 +133,8 @@ class Bucket:
         return self.inboxes.lease(self.layout.chunk, self.dtype) if self._inbox is None else self._inbox
 
     def _take_staged(self) -> torch.Tensor | None:
+        if (streams := self.sharding.grid.user_streams) is not None:
+            streams.join()
         staged, self.staged = self.staged, None
         if staged is not None:
             for index, slot in self.slots.items():

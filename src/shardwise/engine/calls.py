@@ -9,15 +9,17 @@ from torch import nn
 
 from shardwise import _torch
 from shardwise.comm.activity import frames
+from shardwise.comm.lane import UserStreams
 
 
 class ModuleCall:
-    __slots__ = ("cleanups", "entries", "key", "module", "reentries")
+    __slots__ = ("cleanups", "entries", "key", "module", "reentries", "streams")
 
     def __init__(self, module: nn.Module, key: int) -> None:
         self.module, self.key = module, key
         self.reentries = 0
         self.entries: Sequence[tuple[dict[str, Any], str]] = ()  # the weights that it holds, by table and name
+        self.streams: UserStreams | None = None  # where its layers say on which streams they run
         self.cleanups: list[Callable[[], object]] = []
 
 

@@ -75,7 +75,7 @@ def _slot(parameter: ShardedParameter) -> Slot:
 
 
 def _lend(parameter: ShardedParameter) -> nn.Parameter:
-    twin = plain_twin(parameter)
+    twin = plain_twin(parameter, parameter._shard.home.grid.device)
     ignored[twin] = None
     if twin.is_floating_point() or twin.is_complex():
         _torch.prepend_post_accumulate_hook(twin, partial(_pass_gradient_on, parameter))
@@ -108,5 +108,5 @@ def _write_back(results: list[tuple[ShardedParameter, torch.Tensor]], before: di
                 with torch.no_grad():
                     parameter.copy_(value)
             else:
-                parameter.data = value.detach()
+                parameter.data = value.detach().to(parameter.device)
         parameter.requires_grad_(value.requires_grad)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from shardwise.comm.device import host_zeros
 from shardwise.comm.transport import Allocator
 from shardwise.engine.saved import Hooks
 from shardwise.errors import ShardwiseError, UsageError
@@ -46,10 +47,12 @@ class MappedFiles:
         return self(local.numel(), local.dtype).copy_(local)
 
 
+def mapped_files(offload: Offload) -> Allocator | None:
+    return None if offload.folder is None else MappedFiles(offload.folder)
+
+
 def host_memory(offload: Offload, device: torch.device) -> Allocator | None:
-    if offload.folder is not None:
-        return MappedFiles(offload.folder)
-    return partial(_zeros, pinned=device.type != "cpu") if offload.state else None
+    return partial(host_zeros, device=device) if offload.state else None
 
 
 def parking_hooks(offload: Offload, device: torch.device) -> Hooks | None:
@@ -58,7 +61,3 @@ def parking_hooks(offload: Offload, device: torch.device) -> Hooks | None:
         return None
     hooks = torch.autograd.graph.save_on_cpu(pin_memory=True, device_type=device.type)
     return hooks.pack_hook, hooks.unpack_hook
-
-
-def _zeros(numel: int, dtype: torch.dtype, pinned: bool) -> torch.Tensor:
-    return torch.zeros(numel, dtype=dtype, device="cpu", pin_memory=pinned)

@@ -51,10 +51,14 @@ class Pass:
 
     def learn(self, named: Mapping[int, Any]) -> None:
         trace = [step for step in self._trace if step]
-        if trace != self.tape:
-            units = {step: thing.unit for step in (*self.tape, *trace) if (thing := named.get(step)) is not None}
-            known = [step for step in self.tape if step in units]
-            self.sharding.tapes[self.key] = tape.learn(known, [step for step in trace if step in units], units.get)
+        absences = self.sharding.absences[self.key]
+        if trace == self.tape and not absences.missing:
+            return
+        units = {step: thing.unit for step in (*self.tape, *trace) if (thing := named.get(step)) is not None}
+        trace = [step for step in trace if step in units]
+        expired = absences.expired(set(units.values()), {units[step] for step in trace})
+        known = [step for step in self.tape if step in units and units[step] not in expired]
+        self.sharding.tapes[self.key] = tape.learn(known, trace, units.get)
 
 
 def guess_forward(call: ModuleCall, first: Unit) -> list[int]:

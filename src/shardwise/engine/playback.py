@@ -35,7 +35,12 @@ class Playback:
         return None
 
     def skips_steps(self, target: int) -> bool:
-        return any(step > 0 for step in self._steps[self._next : target])
+        """Whether going to `target` passes a step for which this rank has no use, and so may put it ahead of others.
+
+        A bucket with an unused parameter never completes, so passing its reduction is how every rank sends it.
+        """
+        passed = self._things[self._next : target]
+        return any(thing is not None and getattr(thing, "staged", None) is None for thing in passed)
 
     def advance(self, target: int) -> Whole | None:
         """Launch what is due up to and at `target`, and return the weights that the step there gathers."""

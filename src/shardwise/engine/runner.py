@@ -13,8 +13,8 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 import torch
 
 from shardwise import _torch
-from shardwise.comm.device import Ticket
 from shardwise.comm.grid import Grid
+from shardwise.comm.lane import Ticket
 from shardwise.comm.tally import Offer
 from shardwise.comm.team import Team
 from shardwise.engine import calls
@@ -40,7 +40,7 @@ class Runner:
         self._latest: dict[Grid, Ticket] = {}
         # Until the next delivery: this rank may be ahead of others on the tape, or a stream is reading host memory.
         self._waits_on_host = False
-        # Offloaded parameters get their gradients on one of autograd's threads, while another needs weights.
+        # Autograd has a thread for each device, and a parameter's gradient may arrive on any of them.
         self._lock = threading.RLock()
 
     @classmethod
@@ -56,6 +56,8 @@ class Runner:
     def need(self, gathering: Gathering) -> Whole:
         """The unit's whole weights. They stay pinned until the next need."""
         with self._lock:
+            if (streams := gathering.sharding.grid.user_streams) is not None:
+                streams.join()
             if not gathering.pins:
                 gathering.pin(self._gather(gathering))
                 self._last = gathering
@@ -86,6 +88,8 @@ class Runner:
         """Stage a gradient, and reduce its bucket if that is now complete."""
         bucket = slot.bucket
         with self._lock:
+            if (streams := bucket.sharding.grid.user_streams) is not None:
+                streams.join()
             run = self._enter_pass(bucket.unit) if _torch.in_backward() else None
             if bucket.staged is None:
                 self._touched[bucket] = None
@@ -119,6 +123,8 @@ class Runner:
             for name in sorted({*masks, *(bucket.name for bucket in self._touched)}):
                 if (bucket := self._named.get(name)) is not None:
                     bucket.deliver(masks.get(name, 0))
+        for transport in {bucket.sharding.transport for bucket in self._touched if bucket.slots}:
+            transport.shrink_pools()
         self._touched.clear()
 
     def _enter_pass(self, unit: Unit) -> Pass:

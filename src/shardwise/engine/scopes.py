@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from shardwise import _torch
+from shardwise.comm.device import is_accelerator
 from shardwise.engine import calls, saved, strays
 from shardwise.engine.bucket import Slot
 from shardwise.engine.calls import ModuleCall
@@ -21,6 +22,7 @@ from shardwise.engine.unit import Gathering, Whole, written_in_forward
 from shardwise.engine.weights import stand_in
 from shardwise.errors import UnsupportedError
 from shardwise.planning.casting import CastTo, Copy, cast_arguments, cast_results, choose_casts
+from shardwise.planning.inputs import move_arguments
 from shardwise.planning.units import Partition
 from shardwise.tensor.parameter import ShardedParameter, sharded_part
 
@@ -28,7 +30,7 @@ Entry = tuple[dict[str, Any], str]  # a module's table of parameters, and a name
 
 _keys = itertools.count()
 # torch.compile guards on the ids of hooks. With ids of their own, equal blocks would each be compiled anew.
-_SCOPE_ID, _CAST_ID = -1, -2
+_SCOPE_ID, _CAST_ID, _MOVE_ID = -1, -2, -3
 
 
 class Scope:
@@ -36,9 +38,11 @@ class Scope:
         self.entries, self.is_unit, self.cast_to = entries, is_unit, cast_to
         self.key = next(_keys)
 
-    def attach(self, module: nn.Module) -> None:
+    def attach(self, module: nn.Module, move_inputs: bool = False) -> None:
         if self.cast_to is not None:
             _torch.prepend_forward_pre_hook(module, _CAST_ID, self.cast_inputs, with_kwargs=True)
+        if move_inputs:
+            _torch.prepend_forward_pre_hook(module, _MOVE_ID, self.move_inputs, with_kwargs=True)
         enter, leave = (self.enter, self.leave) if self.is_unit else (self.enter_layer, self.leave_layer)
         _torch.prepend_forward_pre_hook(module, _SCOPE_ID, enter)
         _torch.add_final_forward_hook(module, _SCOPE_ID, leave)
@@ -47,9 +51,18 @@ class Scope:
         copies: list[Copy] = []
         assert self.cast_to is not None
         arguments = cast_arguments(module, args, kwargs, self.cast_to, copies)
+        self._write_back(module, copies)
+        return arguments
+
+    def move_inputs(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        copies: list[Copy] = []
+        arguments = move_arguments(args, kwargs, _device_of(module), copies)
+        self._write_back(module, copies)
+        return arguments
+
+    def _write_back(self, module: nn.Module, copies: list[Copy]) -> None:
         if copies and (self.is_unit or not torch.compiler.is_compiling()):  # A compiled layer's call has no end here.
             self._write_back_at_end(module, copies)
-        return arguments
 
     @_torch.never_compiled
     def _write_back_at_end(self, module: nn.Module, copies: list[Copy]) -> None:
@@ -65,8 +78,11 @@ class Scope:
             self.entries and sharded_part(self.entries[0][0].get(self.entries[0][1])) is not None
         ):
             self.enter(module, args)
-        elif stack[-1].module is module:
-            stack[-1].reentries += 1
+            return
+        if (caller := stack[-1]).module is module:
+            caller.reentries += 1
+        if caller.streams is not None:
+            caller.streams.add_current()
 
     def leave_layer(self, module: nn.Module, args: Any, output: Any) -> None:
         if not torch.compiler.is_compiling() and (stack := calls.current.stack) and stack[-1].module is module:
@@ -92,6 +108,14 @@ class Scope:
                 else:
                     calls.unwind_to(depth)
                 return
+
+
+@_torch.never_compiled
+def _device_of(module: nn.Module) -> torch.device:
+    """Where it computes. An offloaded parameter is not there itself."""
+    parameter = next(module.parameters())
+    part = sharded_part(parameter)
+    return parameter.device if part is None else part._shard.home.grid.device
 
 
 def install(call: ModuleCall, entries: list[Entry], in_unit: bool) -> None:
@@ -128,6 +152,10 @@ def _hold(call: ModuleCall, gathering: Gathering, recording: bool) -> Whole:
     sharding = gathering.sharding
     whole = sharding.runner.need(gathering)
     gathering.pin(whole)
+    call.streams = sharding.grid.user_streams
+    if recording and call.streams is not None and sharding.settings.host_memory is not None:
+        # Gradients for the host would arrive on another of autograd's threads, in an order that differs by run.
+        torch.autograd.set_multithreading_enabled(False)
     versions = [_torch.version(flat) for flat in whole.flats.values()]
     call.cleanups.append(partial(_release, gathering, whole, versions))
     if (
@@ -143,6 +171,8 @@ def _hold(call: ModuleCall, gathering: Gathering, recording: bool) -> Whole:
 
 
 def _release(gathering: Gathering, whole: Whole, versions: list[int]) -> None:
+    if (streams := gathering.sharding.grid.user_streams) is not None:
+        streams.join()
     gathering.unpin()
     if versions != [_torch.version(flat) for flat in whole.flats.values()]:
         gathering.sharding.runner.let_go()
@@ -198,7 +228,11 @@ def _unwind_before_saving(module: nn.Module, prefix: str, keep_vars: bool) -> No
 
 
 def attach_scopes(
-    model: nn.Module, partition: Partition, compute: torch.dtype | None, ignored: Collection[torch.Tensor]
+    model: nn.Module,
+    partition: Partition,
+    compute: torch.dtype | None,
+    ignored: Collection[torch.Tensor],
+    device: torch.device,
 ) -> None:
     """Hook every unit, every layer with weights, and every module through which a call could reach a unit."""
     units = set(partition.modules)
@@ -216,7 +250,7 @@ def attach_scopes(
             scope = Scope(own, is_unit=False, cast_to=cast_to)
         else:
             continue
-        scope.attach(module)
+        scope.attach(module, move_inputs=module is model and is_accelerator(device))
         if own:
             _torch.before_load_state_dict(module, partial(_keep_parameters, table))
             module.register_load_state_dict_post_hook(_raise_faults)

@@ -2,12 +2,13 @@
 
 import warnings
 import weakref
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from shardwise.comm.holds import Claim
+from shardwise.comm.tape import Absences
 from shardwise.comm.transport import Allocator, Transport
 from shardwise.planning.precision import Precision
 from shardwise.tensor.shard import Home
@@ -40,6 +41,7 @@ class Sharding(Home):
         self.units: list[Unit] = []
         self.order_of_use: list[Unit] = []  # a first guess, in which a tied unit comes once for each user
         self.tapes: dict[Hashable, list[int]] = {}
+        self.absences: defaultdict[Hashable, Absences] = defaultdict(Absences)  # for each tape
         self.traffic: Counter[str] = Counter()
         self.no_sync_depth = 0
         self._warned: set[str] = set()
@@ -73,4 +75,5 @@ class Sharding(Home):
         for unit in self.units:
             unit.free()
         self.units, self.order_of_use, self.optimizer_state = [], [], {}
+        self.absences.clear()
         del self.transport, self.runner

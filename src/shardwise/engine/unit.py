@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from shardwise import _torch
-from shardwise.comm.device import Ticket
 from shardwise.comm.holds import Claim
+from shardwise.comm.lane import Ticket
 from shardwise.engine import calls
 from shardwise.engine.bucket import Bucket, Slot
 from shardwise.engine.sharding import Sharding
@@ -152,7 +152,7 @@ class Gathering:
         grid, doing = self.sharding.grid, f"fetching the weights of {self.unit.label}"
         with torch.inference_mode(False):
             flats = {
-                bucket: fetch(grid, bucket.name, bucket.flat.local, doing).to(grid.device, self._dtype(bucket))
+                bucket: fetch(grid, bucket.name, bucket.flat.local.to(grid.device, self._dtype(bucket)), doing)
                 for bucket in self.unit.buckets
             }
         # Stage 3 has no room for a second copy beside the buffer that the next gather will fill.

@@ -48,13 +48,16 @@ class _StandIn(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, parameter: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
         ctx.set_materialize_grads(False)
+        ctx.offloaded = parameter.is_cpu and not whole.is_cpu
         # Otherwise gradients would pile up until the end of the unit's backward.
         _torch.run_first_in_backward(ctx)
         return _torch.as_subclass(GatheredWeight, whole)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return gradients[0], None
+    def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, None]:
+        (gradient,) = gradients
+        # Autograd wants a gradient where its parameter says that it is.
+        return gradient.cpu() if ctx.offloaded and gradient is not None else gradient, None
 
 
 _stand_in = _torch.bare_apply(_StandIn)

@@ -12,8 +12,8 @@ from torch.optim import Optimizer
 
 from shardwise.adascale import PIPELINE_MARK
 from shardwise.api import shard
-from shardwise.comm.device import choose_device
-from shardwise.comm.mesh import start_process_group
+from shardwise.comm.device import CPU, choose_device
+from shardwise.comm.start import settle_on_device, start_process_group
 from shardwise.comm.team import Team
 from shardwise.errors import RankError, UnsupportedError, UsageError
 from shardwise.pipeline.ampnet import AsyncSchedule
@@ -68,9 +68,10 @@ class Pipeline(nn.Module):
         if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
             raise UsageError(f"timeout must be a positive number of seconds, not {timeout!r}.")
         weights = sequential.parameters() if isinstance(sequential, nn.Module) else ()
-        device = choose_device(device, next((weight.device for weight in weights), torch.device("cpu")))
-        start_process_group(device)
+        was_on = next((weight.device for weight in weights), CPU)
+        start_process_group(choose_device(device, was_on))
         with Team.join(timeout=timeout) as team:
+            device = settle_on_device(team, device, was_on)
             options = {"chunks": chunks, "schedule": schedule, "balance": balance, "recompute": recompute}
             chains = check_arguments(team, sequential, loss_fn, mesh, sharding, options)
             self._place = place = Place(team, chains, device, timeout)

@@ -10,8 +10,9 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardwise.comm import activity
+from shardwise.comm.channel import Group, close_groups
+from shardwise.comm.device import CPU
 from shardwise.comm.team import Team
-from shardwise.comm.wire import sever
 from shardwise.errors import RankError, UsageError
 from shardwise.pipeline.link import Link
 
@@ -78,7 +79,8 @@ class Place:
         self._replicas = self._held.enter_context(Team.join([chain[self.stage] for chain in chains], timeout))
         key = ("pipeline", chains, device, timeout)
         if key not in team.resources:
-            team.resources[key] = _Groups(chains, device, timeout)
+            team.resources[key] = groups = _Groups(chains, device, timeout)
+            team.groups += groups.all
         self._groups = cast(_Groups, team.resources[key])
         self.host = self._groups.host
         self.before = None if self.first else self._connect(self.stage - 1)
@@ -99,7 +101,7 @@ class Place:
             raise
         except Exception as error:
             doing = "giving up on a transfer between pipeline stages"
-            self._groups.close()
+            close_groups(self._groups.all, failed=True)
             self.team.watch.timeout = _SECONDS_TO_NOTICE
             self.team.share(doing, None)
             self.team.watch.fail_after(error, doing)
@@ -124,13 +126,7 @@ class _Groups:
 
         self.host = group("gloo")
         self.wires = [group(dist.get_default_backend_for_device(device)) for _ in range(2)]
-        self._open = [(self.host, True), *((wire, device.type == "cpu") for wire in self.wires)]
+        self.all = [Group(self.host, CPU), *(Group(wire, device) for wire in self.wires)]
 
     def close(self) -> None:
-        """The team calls this when any rank reports a fault, which ends the waits of the stages that are left."""
-        while self._open:
-            group, on_gloo = self._open.pop()
-            if on_gloo:
-                sever(group)
-            else:
-                group.abort()
+        """The team closes the groups themselves. After a fault, that ends the waits of the stages that are left."""

@@ -15,7 +15,7 @@ CastTo = torch.dtype | Literal["own"]  # A layer's own dtype is looked up at eac
 
 
 class Copy(NamedTuple):
-    """A module is `given` a cast copy of the caller's list or dict."""
+    """A module is `given` a cast or moved copy of the caller's list or dict."""
 
     original: Any
     given: Any

@@ -14,6 +14,7 @@ import torch
 
 from shardwise import _torch
 from shardwise.comm.device import random_state
+from shardwise.comm.grid import Grid
 from shardwise.errors import UnsupportedError
 from shardwise.tensor import elementwise, reductions, views
 from shardwise.tensor.fallback import gather_and_run, run_on_stand_ins
@@ -94,6 +95,8 @@ def _agree_and_run(rule: Rule, call: Call) -> Any:
     operands = written or call.sharded()
     shard = operands[0]._shard
     meetings = shard.home.meetings
+    if shard.local.is_cpu and shard.home.grid.user_streams is not None:
+        _await_operands(call, shard.home.grid)
     in_rows = isinstance(call.args[0], list) and rule is not gather_and_run
     if in_rows and any(tensor._shard.home.grid is not shard.home.grid for tensor in operands):
         return _row_by_row(rule, call)
@@ -111,6 +114,14 @@ def _agree_and_run(rule: Rule, call: Call) -> Any:
         if together:
             return rule(call)
     return run_on_stand_ins(call) if like else gather_and_run(call, alone=True)
+
+
+def _await_operands(call: Call, grid: Grid) -> None:
+    """For offloaded tensors. GradScaler and fused optimizers send their scalars to the gradients' device without
+    blocking. That is safe when it is an accelerator, but here the host would read them before they arrive.
+    """
+    if any(type(tensor) is torch.Tensor and tensor.is_cpu and tensor.is_pinned() for tensor in call.tensors()):
+        grid.await_copies_to_host(f"running {call.operator.name}")
 
 
 def _is_a_read(call: Call, operands: list[ShardedTensor], like: bool) -> bool:

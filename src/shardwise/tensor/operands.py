@@ -38,14 +38,14 @@ class Call(NamedTuple):
         return self.kwargs.get(name, self.operator.defaults.get(name))
 
     def tensors(self) -> list[torch.Tensor]:
-        return list(_tensors_in((*self.args, *self.kwargs.values())))
+        return list(tensors_in((*self.args, *self.kwargs.values())))
 
     def sharded(self) -> list[ShardedTensor]:
         return [tensor for tensor in self.tensors() if isinstance(tensor, ShardedTensor)]
 
     def written(self) -> list[torch.Tensor]:
         args, names = self.args, self.operator.parameters
-        return list(_tensors_in(args[i] if i < len(args) else self.kwargs.get(names[i]) for i in self.operator.written))
+        return list(tensors_in(args[i] if i < len(args) else self.kwargs.get(names[i]) for i in self.operator.written))
 
     def run(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> Any:
         """Call the operator, with each tensor converted."""
@@ -57,7 +57,7 @@ class Call(NamedTuple):
         return fingerprint([str(self.operator.func), *self.args, *self.kwargs.values()])
 
 
-def _tensors_in(values: Any) -> Iterator[torch.Tensor]:
+def tensors_in(values: Any) -> Iterator[torch.Tensor]:
     for value in values:
         if isinstance(value, torch.Tensor):
             yield value

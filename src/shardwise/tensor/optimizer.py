@@ -18,7 +18,7 @@ from shardwise.comm.activity import frames
 from shardwise.comm.grid import Grid
 from shardwise.comm.meeting import Meetings, Section
 from shardwise.tensor.assign import own_copy
-from shardwise.tensor.operands import fingerprint, lines_up
+from shardwise.tensor.operands import fingerprint, lines_up, map_tensors
 from shardwise.tensor.parameter import ShardedParameter, sharded_part
 from shardwise.tensor.shard import Home, Shard
 from shardwise.tensor.sharded import ShardedTensor
@@ -106,6 +106,7 @@ class _StateInFiles(dict[str, Any]):
 
 
 _steps: list[_Step] = []
+_seen: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
 def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
@@ -118,6 +119,32 @@ def _settings(optimizer: Optimizer) -> list[Any]:
     return [value for group in optimizer.param_groups for value in group.values() if isinstance(value, kinds)]
 
 
+def _follow_parameters(optimizer: Optimizer) -> None:
+    """`shard` may have moved the parameters of an optimizer that had state. It goes where `load_state_dict` puts it.
+
+    State in a sharded parameter's shape is left to `_shard_state`, so that the device never holds it whole.
+    """
+    for group in optimizer.param_groups:
+        counts_on_device = group.get("fused") or group.get("capturable")
+        for parameter in group["params"]:
+            is_sharded, state = sharded_part(parameter) is not None, optimizer.state.get(parameter)
+            if not isinstance(state, dict) or not (is_sharded or parameter in ignored):
+                continue
+            move = functools.partial(_move_plain, device=parameter.device)
+            for key, value in state.items():
+                stays = key == "step" and not counts_on_device and getattr(value, "is_cpu", True)
+                if not stays and not (is_sharded and _has_one_value_each(key, value, parameter)):
+                    state[key] = map_tensors(move, value)
+
+
+def _move_plain(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    return tensor.to(device) if type(tensor) is torch.Tensor else tensor
+
+
+def _has_one_value_each(key: str, value: Any, parameter: torch.Tensor) -> bool:
+    return isinstance(value, torch.Tensor) and key not in _COUNTERS and value.shape == parameter.shape
+
+
 def _shard_state(parameter: ShardedParameter, state: Any) -> None:
     """State that was made before `shard`, or loaded, is whole. It would work, but save no memory."""
     placement = parameter._shard.placement
@@ -125,8 +152,7 @@ def _shard_state(parameter: ShardedParameter, state: Any) -> None:
         if type(value) is ShardedTensor and value._shard.placement is placement:
             continue
         whole = _inside(value)
-        fits = isinstance(whole, torch.Tensor) and key not in _COUNTERS and whole.shape == parameter.shape
-        if fits and not lines_up(whole, parameter):
+        if _has_one_value_each(key, whole, parameter) and not lines_up(whole, parameter):
             sharded = parameter._like(own_copy(whole, parameter).to(parameter.device))
             state[key] = sharded if whole is value else _torch.make_dtensor(_torch.dtensor_spec(value), sharded)
 
@@ -149,6 +175,9 @@ def _average(loss: Any, meetings: Meetings, grid: Grid) -> Any:
 
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     parts = {parameter: part for parameter in _parameters(optimizer) if (part := sharded_part(parameter)) is not None}
+    if optimizer not in _seen:
+        _seen.add(optimizer)
+        _follow_parameters(optimizer)
     if not parts:
         return None
     running = list(frames(sys._getframe(1)))  # Not this frame, which would then hold itself.

@@ -11,6 +11,7 @@ from shardwise import _torch
 from shardwise.comm.holds import Claim
 from shardwise.errors import UnsupportedError
 from shardwise.tensor import ledger
+from shardwise.tensor.offloaded import Offloaded
 from shardwise.tensor.shard import Shard, Slot
 from shardwise.tensor.sharded import ShardedTensor, whole_copy, wrap
 
@@ -50,8 +51,8 @@ def user_attributes(parameter: ShardedParameter) -> dict[str, Any]:
     return {name: value for name, value in attributes.items() if name not in _OWN_ATTRIBUTES}
 
 
-def plain_twin(parameter: ShardedParameter) -> nn.Parameter:
-    twin = nn.Parameter(whole_copy(parameter), parameter.requires_grad)
+def plain_twin(parameter: ShardedParameter, device: torch.device | None = None) -> nn.Parameter:
+    twin = nn.Parameter(whole_copy(parameter).to(device), parameter.requires_grad)
     vars(twin).update(user_attributes(parameter))
     return twin
 
@@ -59,7 +60,8 @@ def plain_twin(parameter: ShardedParameter) -> nn.Parameter:
 def shard_in_place(parameter: nn.Parameter, shard: Shard, claim: Claim) -> ShardedParameter:
     """Keep the object, with its attributes and hooks, and drop its memory."""
     stride = torch.empty_like(parameter, device="meta").stride()
-    old = wrap(_sharded_class(type(parameter)), shard, claim, parameter.shape, stride)
+    offloaded = shard.local.device != shard.home.grid.device
+    old = wrap(_sharded_class(type(parameter), offloaded), shard, claim, parameter.shape, stride)
     old.requires_grad_(parameter.requires_grad)
     vars(old).clear()
     _torch.swap_contents(parameter, old)
@@ -80,9 +82,11 @@ def _adopt(parameter: Any, shard: Shard, claim: Claim) -> ShardedParameter:
 
 
 @functools.cache
-def _sharded_class(cls: type[nn.Parameter]) -> type[ShardedParameter]:
+def _sharded_class(cls: type[nn.Parameter], offloaded: bool) -> type[ShardedParameter]:
     """A subclass of Parameter keeps its methods."""
     sharded = ShardedParameter if cls is nn.Parameter else type(f"Sharded{cls.__name__}", (ShardedParameter, cls), {})
+    if offloaded:
+        sharded = type(sharded.__name__, (Offloaded, sharded), {})
     _torch.allow_in_foreach(sharded)
     return sharded
 

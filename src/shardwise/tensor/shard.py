@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 import torch
 
 from shardwise.comm.grid import Grid
+from shardwise.comm.mailbox import Answer
 from shardwise.layout import Placement
 
 if TYPE_CHECKING:
@@ -108,8 +109,8 @@ class Shard:
             meetings.look()
         return self._fetch(doing)
 
-    def answer(self, attachment: torch.Tensor | None) -> torch.Tensor:
-        return self.home.grid.lane.to_host(self.local)
+    def answer(self, attachment: torch.Tensor | None) -> Answer:
+        return Answer(self.local, self.home.grid.lane)
 
     def _gather(self, doing: str, cause: str | None) -> torch.Tensor:
         grid = self.home.grid
@@ -132,8 +133,8 @@ class Shard:
 
 
 def fetch(grid: Grid, name: int, local: torch.Tensor, doing: str) -> torch.Tensor:
-    """Join `local` with what the other shards of this copy hold under `name`, through the mailbox."""
+    """Join `local` with what the other shards of this copy hold under `name`, through the mailbox, in its dtype."""
     me = grid.team.rank
-    answers = grid.team.mailbox.ask(name, {peer: None for peer in grid.row if peer != me}, doing)
+    answers = grid.team.mailbox.ask(name, {peer: None for peer in grid.row if peer != me}, doing, local.dtype)
     parts = {peer: data.view(local.dtype).to(local.device) for peer, data in answers.items()} | {me: local}
     return torch.cat([parts[peer] for peer in sorted(parts)])

@@ -1,7 +1,6 @@
 """One rank's part in a run: check everything that is cheap to check, build the model, resume, train, export."""
 
 import contextlib
-import functools
 import itertools
 import math
 import os
@@ -24,7 +23,7 @@ from shardwise.train.data.examples import Batch, collate
 from shardwise.train.display import Display
 from shardwise.train.folder import Records
 from shardwise.train.inputs import Inputs, read_inputs
-from shardwise.train.loop import DivergedError, Trainer, build_optimizer, learning_rate
+from shardwise.train.loop import DivergedError, Trainer, build_optimizer, counted, learning_rate
 from shardwise.train.model import build_model
 from shardwise.train.options import Options
 from shardwise.train.overview import show_plan
@@ -124,7 +123,7 @@ class _Job:
             self.options.batch_size,
             shuffle=shuffle,
             seed=self.options.seed,
-            collate=functools.partial(collate, pad=pad or 0),
+            collate=lambda examples: counted(collate(examples, pad=pad or 0)),
             device=self.device,
         )
 

@@ -14,6 +14,8 @@ from shardwise.errors import ShardwiseError
 from shardwise.train.data.examples import IGNORE, Batch
 from shardwise.train.options import Options
 
+_COUNTS = "counts"
+
 
 class DivergedError(ShardwiseError):
     """The loss or the gradient is not finite."""
@@ -39,8 +41,11 @@ class Trainer:
             loss += part.detach()
 
         self.scaler.unscale_(self.optimizer)
-        norm = float(torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.options.clip or math.inf))
-        mean = _finite("loss", self._total(loss.item()))
+        total = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.options.clip or math.inf)
+        share, norm = torch.stack(
+            [loss, total.to(loss, non_blocking=True)]
+        ).tolist()  # The step's one wait for the device.
+        mean = _finite("loss", self._total(share))
         if not self.scaler.is_enabled():  # The scaler expects overflows, and skips those steps.
             _finite("gradient's norm", norm)
 
@@ -71,6 +76,11 @@ class Trainer:
     def _total(self, number: float) -> float:
         total: float = sum(self.team.share("adding up a loss or a count of tokens", number))
         return total
+
+
+def counted(batch: Batch) -> dict[str, Any]:
+    """Add each row's number of predicted tokens. As a NumPy array it stays on the host, where reading it is free."""
+    return {**batch, _COUNTS: (batch["labels"] != IGNORE).sum(1).numpy()}
 
 
 def summed_loss(model: Any, batch: Batch) -> torch.Tensor:
@@ -113,7 +123,7 @@ def _stock_optimizer(model: torch.nn.Module, options: Options) -> torch.optim.Op
 
 
 def _count(batch: Batch) -> int:
-    return int((batch["labels"] != IGNORE).sum())
+    return int(batch[_COUNTS].sum())
 
 
 def _finite(what: str, value: float) -> float:

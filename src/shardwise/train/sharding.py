@@ -7,8 +7,8 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 import shardwise
-from shardwise.comm.device import choose_device
-from shardwise.comm.mesh import start_process_group
+from shardwise.comm.device import choose_device, take_device
+from shardwise.comm.start import start_process_group
 from shardwise.errors import UsageError
 from shardwise.planning.selectors import select_parameters
 from shardwise.train.options import Options
@@ -78,6 +78,7 @@ def _mesh(options: Options) -> DeviceMesh | str | None:
     copies, shards = map(int, options.mesh.split("x"))
     if copies * shards != (ranks := int(os.environ.get("WORLD_SIZE", 1))):
         raise UsageError(f"--mesh {options.mesh} needs {copies * shards} ranks, and the job has {ranks}")
-    device = choose_device(options.device, torch.device("cpu"))
+    device = choose_device(options.device)
+    take_device(device)
     start_process_group(device)
     return init_device_mesh(device.type, (copies, shards), mesh_dim_names=("replicate", "shard"))

@@ -33,6 +33,8 @@ class _Alone:
     def share(self, label: str, value: Any) -> list[Any]:
         return [value]
 
+    gather = share
+
 
 def write_checkpoint(folder: Folder, state: dict[str, Any]) -> None:
     tensors: dict[str, Unread] = {}
