@@ -54,7 +54,7 @@ def become_one_rank_of(world):
 
     channel.open_channel, tree.Rounds.post = open_channel, everyone_agrees
     wire.private_gloo = lambda *_: None
-    team.roll_call = lambda *_: (dist.HashStore(), False)
+    team.roll_call = lambda *_: (dist.HashStore(), [(False, "one host")] * world)
     device.choose_device = lambda *_: META
     grid.make_lane = lambda *_: device.Lane()
     torch.is_autocast_enabled = lambda *_: False  # It does not know the meta device.

@@ -37,15 +37,18 @@ class Outcome:
 
 
 def run_ranks(job, world, *, seconds=120, backend="gloo"):
-    """Return what `job(rank)` gave on each rank. Fails if a rank raises, dies or hangs."""
+    """Return what `job(rank)` gave on each rank. Fails if a rank raises, dies or hangs.
+
+    With `backend=None` the ranks are as torchrun leaves them, with no process group.
+    """
     outcomes = _launch(job, world, seconds, backend, stop_at_failure=True)
     assert all(outcome.returned for outcome in outcomes), _logs(outcomes)
     return [outcome.value for outcome in outcomes]
 
 
-def rank_outcomes(job, world, *, seconds=120):
+def rank_outcomes(job, world, *, seconds=120, backend="gloo"):
     """Return each rank's `Outcome`, for jobs in which ranks are meant to fail. Fails only on a hang."""
-    return _launch(job, world, seconds, "gloo", stop_at_failure=False)
+    return _launch(job, world, seconds, backend, stop_at_failure=False)
 
 
 def _launch(job, world, seconds, backend, stop_at_failure):
@@ -97,7 +100,10 @@ def _rank_main(rank, job, world, backend, port, folder, environment):
     faulthandler.register(signal.SIGUSR1)
     torch.set_num_threads(1)
     try:
-        dist.init_process_group(backend, store=dist.TCPStore("127.0.0.1", port), rank=rank, world_size=world)
+        if backend is None:
+            os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="True")
+        else:
+            dist.init_process_group(backend, store=dist.TCPStore("127.0.0.1", port), rank=rank, world_size=world)
         (folder / f"{rank}.part").write_bytes(cloudpickle.dumps(cloudpickle.loads(job)(rank)))
         sys.stdout.flush()
         (folder / f"{rank}.part").rename(folder / f"{rank}.value")

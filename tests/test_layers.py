@@ -13,6 +13,8 @@ LAYERS = [
     "__main__",
     "cli",
     "train",
+    "check",
+    "launch",
     "lightning",
     "transformers",
     "xla",
@@ -27,12 +29,24 @@ LAYERS = [
     "planning",
     "tensor",
     "comm",
+    "containers",
     "layout",
     "errors",
     "_torch",
 ]
 DEPTH = {part: depth for depth, part in enumerate(LAYERS)}
-REQUIRED = {"torch", "safetensors", "fsspec", "xxhash", "numpy", "typer", "rich", "shardwise", *sys.stdlib_module_names}
+REQUIRED = {
+    "torch",
+    "safetensors",
+    "fsspec",
+    "xxhash",
+    "numpy",
+    "typer",
+    "rich",
+    "psutil",
+    "shardwise",
+    *sys.stdlib_module_names,
+}
 
 
 def imports():

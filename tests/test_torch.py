@@ -27,6 +27,8 @@ def test_groups():
         assert [backend for _, backend in _torch.sequence_numbers()] == ["gloo"]
         _torch.set_timeout(options := dist.ProcessGroupGloo._Options(), timedelta(seconds=7))
         assert options._timeout.seconds == 7
+        options = _torch.gloo_options([dist.ProcessGroupGloo.create_device(interface="lo")])
+        dist.ProcessGroupGloo(dist.PrefixStore("own", _torch.default_store()), rank, 2, options).barrier().wait()
         group = private_gloo(dist.PrefixStore("test", _torch.default_store()), rank, 2)
         whole, mine = torch.empty(2), torch.tensor([rank + 1.0])
         _torch.all_gather(group, whole, mine).wait()
@@ -187,6 +189,16 @@ def test_views_wrappers_and_hook_tables():
     for kind in ("forward_pre", "forward", "full_backward_pre", "full_backward"):
         getattr(layer, f"register_{kind}_hook")(print)
     assert [list(table.values()) for table in _torch.call_hooks(layer)] == [[print]] * 4
+
+
+def test_subclass_functions_can_be_switched_off():
+    class Marked(torch.Tensor):
+        pass
+
+    marked = torch.ones(1).as_subclass(Marked)
+    with _torch.no_subclass_functions():
+        assert type(marked + 1) is torch.Tensor
+    assert type(marked + 1) is Marked
 
 
 def test_frames():

@@ -1,6 +1,6 @@
 import torch
 
-from shardwise.comm.pool import Pool
+from shardwise.comm.pool import IDLE_STEPS_ON_CPU, Pool
 
 
 def test_a_buffer_is_reused_only_when_nothing_views_it():
@@ -36,3 +36,17 @@ def test_a_buffer_first_leased_under_inference_mode_can_be_written_later():
     with torch.inference_mode():
         pool.lease(4, torch.float32)
     assert pool.lease(4, torch.float32).fill_(2).sum() == 8
+
+
+def test_a_pool_gives_up_what_it_has_not_needed_for_a_while():
+    allocated = []
+    pool = Pool(lambda nbytes: allocated.append(nbytes) or torch.empty(nbytes, dtype=torch.uint8))
+    pool.lease(1000, torch.uint8)
+    held = pool.lease(100, torch.uint8)
+    for _ in range(IDLE_STEPS_ON_CPU + 1):
+        pool.lease(10, torch.uint8)
+        pool.shrink(None)
+    del held
+    for size in (1000, 100, 10):
+        pool.lease(size, torch.uint8)
+    assert allocated == [1000, 100, 10, 1000]

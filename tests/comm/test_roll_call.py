@@ -25,9 +25,9 @@ def test_a_restarted_job_never_sees_the_keys_of_the_last_attempt(monkeypatch):
     store = dist.HashStore()
     for attempt in range(3):
         with ThreadPoolExecutor(3) as pool:
-            calls = [pool.submit(roll_call.roll_call, store, (0, 1, 2), r, 60, attempt == r == 1) for r in range(3)]
-        (first, flag), *others = (call.result() for call in calls)
-        assert flag == (attempt == 1)
+            calls = [pool.submit(roll_call.roll_call, store, (0, 1, 2), r, 60, [attempt, r]) for r in range(3)]
+        (first, values), *others = (call.result() for call in calls)
+        assert values == [[attempt, rank] for rank in range(3)]
         assert not first.check(["address"])
         first.set("address", str(attempt))
         assert all(fresh.get("address") == str(attempt).encode() for fresh, _ in others)

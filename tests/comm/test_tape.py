@@ -37,3 +37,14 @@ def test_gathers_run_ahead_and_reductions_do_not():
     assert tape.schedule(backward, 0) == [[0], [1], [2], [3], [4], [5]]
     assert tape.schedule(backward, 1) == [[0, 2], [1], [4], [3], [], [5]]
     assert tape.schedule(backward, 9) == [[0, 2, 4], [1], [], [3], [], [5]]
+
+
+def test_a_unit_that_stays_away_is_forgotten_and_one_that_came_back_is_kept_longer():
+    absences = tape.Absences()
+
+    def passes_until_forgotten():
+        return next(count for count in range(1, 100) if absences.expired({"a", "b"}, {"a"}) == {"b"})
+
+    assert passes_until_forgotten() == 2
+    assert absences.expired({"a"}, {"a", "b"}) == set()
+    assert passes_until_forgotten() == 16

@@ -1,5 +1,6 @@
 """Runs a piece of training code sharded and in one process, and compares the two, tensor by tensor."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -103,10 +104,10 @@ def sharded(program, rank, world, options):
 
 def check(program, rank, **options):
     """Call this on every rank."""
-    world = dist.get_world_size()
+    world = int(os.environ["WORLD_SIZE"])  # There may be no process group yet.
     expected = one_process(program, rank, world)
     actual = sharded(program, rank, world, options)
-    torch.testing.assert_close(actual, expected, rtol=program.tolerance, atol=program.tolerance)
+    torch.testing.assert_close(actual, expected, rtol=program.tolerance, atol=program.tolerance, check_device=False)
 
 
 def check_all(programs, rank, **options):

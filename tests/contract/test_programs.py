@@ -4,7 +4,6 @@ from shardwise.engine import build
 from tests.contract.parity import Program, check, check_all
 from tests.contract.programs import PROGRAMS
 from tests.ranks import run_ranks
-from tests.strict import use_strict_backend
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
@@ -30,8 +29,7 @@ def test_gradients_are_rounded_as_in_one_process(world, transport):
 @pytest.mark.parametrize(
     ("world", "stage", "transport"),
     [
-        (3, 3, "strict"),
-        (2, 2, "strict"),
+        (3, 3, "network"),
         (3, 3, "shared_memory"),
         (2, 2, "network"),
         (2, 1, "shared_memory"),
@@ -40,12 +38,7 @@ def test_gradients_are_rounded_as_in_one_process(world, transport):
     ],
 )
 def test_all_programs_match_one_process(world, stage, transport):
-    def job(rank):
-        if transport == "strict":
-            use_strict_backend()
-        check_all(PROGRAMS, rank, stage=stage, transport=transport.replace("strict", "network"))
-
-    run_ranks(job, world, seconds=540)
+    run_ranks(lambda rank: check_all(PROGRAMS, rank, stage=stage, transport=transport), world, seconds=540)
 
 
 @pytest.mark.slow

@@ -1,18 +1,15 @@
 """The command as a user starts it: real processes, real signals, real torchrun."""
 
-import contextlib
 import os
-import shutil
 import signal
-import subprocess
 import sys
 import time
 from pathlib import Path
 
-import psutil
 import pytest
 
 import shardwise
+from tests.hosts import family, hosts, kill, started  # noqa: F401
 from tests.train import tiny
 from tests.train.test_job import succeed
 from tests.train.tiny import losses, metrics
@@ -24,28 +21,6 @@ def wait_for_step(process, folder, step):
         assert process.poll() is None, process.stdout.read()
         assert time.monotonic() < deadline
         time.sleep(0.01)
-
-
-def family(process):
-    parent = psutil.Process(process.pid)
-    return [parent, *parent.children(recursive=True)]
-
-
-def kill(processes):
-    for process in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.kill()
-
-
-@contextlib.contextmanager
-def started(*arguments, **more):
-    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with subprocess.Popen(list(map(str, arguments)), start_new_session=True, **output, **more) as process:
-        try:
-            yield process
-        finally:
-            if process.poll() is None:
-                kill(family(process))
 
 
 @pytest.mark.slow
@@ -67,30 +42,8 @@ def test_ctrl_c_saves_the_demo_and_leaves_nothing_behind(tmp_path):
     assert not [path for path in mapped if path.startswith("/dev/shm") and Path(path).exists()]
 
 
-@pytest.fixture
-def hosts():
-    """Two network namespaces, 10.0.0.1 and 10.0.0.2, joined by a cable and to nothing else."""
-    if not shutil.which("ip") or os.geteuid() != 0:
-        pytest.skip("network namespaces need root and iproute2")
-    names = [f"shardwise-{os.getpid()}-{number}" for number in (1, 2)]
-
-    def ip(words, check=True):
-        return subprocess.run(["ip", *words.split()], check=check, capture_output=True, text=True)
-
-    with contextlib.ExitStack() as stack:
-        for name in names:
-            if (made := ip(f"netns add {name}", check=False)).returncode:
-                pytest.skip(f"cannot make a network namespace: {made.stderr.strip()}")
-            stack.callback(ip, f"netns delete {name}")
-        ip(f"link add cable netns {names[0]} type veth peer name cable netns {names[1]}")
-        for number, name in enumerate(names, 1):
-            for words in (f"address add 10.0.0.{number}/24 dev cable", "link set cable up", "link set lo up"):
-                ip(f"-n {name} {words}")
-        yield names
-
-
 @pytest.mark.slow
-def test_when_a_host_is_killed_the_job_ends_on_the_other_as_if_nothing_had_happened(hosts, tmp_path):
+def test_when_a_host_is_killed_the_job_ends_on_the_other_as_if_nothing_had_happened(hosts, tmp_path):  # noqa: F811
     model, data = tiny.save_llama(tmp_path / "llama"), tiny.save_pairs(tmp_path / "pairs.jsonl", 40)
     command = f"train --model {model} --data {data} --device cpu --dropout 0 --batch-size 5 --steps 60 --lr 0.001"
 
@@ -102,7 +55,7 @@ def test_when_a_host_is_killed_the_job_ends_on_the_other_as_if_nothing_had_happe
         )
         words = f"ip netns exec {hosts[number - 1]} {sys.executable} -m torch.distributed.run {torchrun} -m shardwise"
         words += f" {command} --save-every 5 --output {tmp_path / 'run'}"
-        return started(*words.split(), env={**os.environ, "GLOO_SOCKET_IFNAME": "cable", "OMP_NUM_THREADS": "1"})
+        return started(*words.split(), env={**os.environ, "OMP_NUM_THREADS": "1"})
 
     with host(1) as survivor, host(2) as victim:
         wait_for_step(survivor, tmp_path / "run", 7)

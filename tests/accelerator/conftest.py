@@ -1,0 +1,17 @@
+import pytest
+
+from tests.accelerator.setups import SETUPS
+from tests.train.conftest import *  # noqa: F403
+
+
+@pytest.fixture(params=SETUPS)
+def on(request):
+    return request.param
+
+
+@pytest.fixture
+def apart(on):
+    """For tests in which each of several ranks needs a device of its own."""
+    if on.shared or on.world == 1:
+        pytest.skip("it needs a device for each of two ranks")
+    return on

@@ -1,0 +1,40 @@
+"""The contract's programs, beside one process on the same device."""
+
+import pytest
+import torch
+
+from tests.contract.parity import check_all
+from tests.contract.programs import PROGRAMS
+
+LEFT_OUT = {
+    "edited_while_gathered",  # It edits a weight through NumPy, which reaches only host memory.
+    "users_collective_inside_forward",  # Its ranks launch their collectives in different orders, which NCCL forbids.
+}
+
+
+def run_programs(on, world=None, backend=None, **options):
+    def job(rank):
+        # The programs make their tensors with no thought of devices. test_scripts.py does without this help.
+        torch.accelerator.set_device_index(on.device(rank))
+        if backend and not torch.distributed.is_initialized():
+            torch.distributed.init_process_group(backend)
+        torch.set_default_device(on.kind)
+        check_all({name: program for name, program in PROGRAMS.items() if name not in LEFT_OUT}, rank, **options)
+
+    on.run(job, world=world, seconds=540)
+
+
+@pytest.mark.slow
+def test_the_contract(on):
+    run_programs(on)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stage", [2, 1, 0])
+def test_the_contract_at_other_stages(on, stage):
+    run_programs(on, stage=stage)
+
+
+@pytest.mark.slow
+def test_the_contract_on_three_ranks_in_a_group_of_the_scripts_own(apart):
+    run_programs(apart, world=3, backend={"sim": "simccl", "cuda": "nccl"}[apart.kind])
