@@ -20,6 +20,7 @@ nav:
       - Data: data.md
       - Several hosts: hosts.md
       - "Tutorial: summarisation": summarisation.md
+      - shardwise check: check.md
   - Reference:
       - API: api.md
       - Errors: errors.md

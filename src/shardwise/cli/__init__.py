@@ -17,6 +17,7 @@ from shardwise.errors import ShardwiseError
 
 COMMANDS = [
     "train",
+    "check",
     "plan",
     "inspect",
     "verify",
@@ -43,7 +44,8 @@ def _app() -> typer.Typer:
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
     app.callback()(_shardwise)
     for name in COMMANDS:
-        app.command(name)(getattr(import_module(f"{__name__}.{name}"), name))
+        module = import_module(f"{__name__}.{name}")
+        app.command(name, context_settings=getattr(module, "CONTEXT", None))(getattr(module, name))
     return app
 
 

@@ -1,0 +1,187 @@
+"""What `shard` does in the reference run: it leaves plain whole tensors, and runs none of the engine.
+
+It keeps the options' meaning where they change the arithmetic (`precision`, `ignore`, `mesh`, the device), and drops
+those that should not (`stage`, `recompute`, `prefetch`, `memory`, `transport`).
+"""
+
+import dis
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from shardwise import _adapters, _torch
+from shardwise.check.averaging import Averager, averagers, watch_parameters
+from shardwise.check.probe import Probe
+from shardwise.comm.device import take_device
+from shardwise.comm.start import start_process_group
+from shardwise.engine.deferred import DeferredTensor, become
+from shardwise.planning.casting import CastTo, Copy, cast_arguments, cast_results, choose_casts
+from shardwise.planning.inputs import move_arguments
+from shardwise.planning.precision import compute_dtype, exempt_parameters, resolve_precision
+from shardwise.planning.units import partition
+
+
+class Reference:
+    def __init__(self, probe: Probe) -> None:
+        self._probe = probe
+        self._averagers: dict[tuple[int, ...], Averager] = {}
+
+    def install(self) -> None:
+        self._probe.before_gradients = self._average
+        register_optimizer_step_pre_hook(_average_closure)
+        watch_parameters()
+        _adapters.is_shard = lambda parameter: parameter in averagers
+        torch.Tensor.full = _Method(torch.Tensor.clone)  # type: ignore[attr-defined]
+        torch.Tensor.local = _Method(lambda tensor: tensor.detach().reshape(-1))  # type: ignore[attr-defined]
+
+    def shard(self, model: nn.Module, options: dict[str, Any], placed: dict[str, Any]) -> None:
+        """`placed` has what the sharded run chose: the ranks, the device, and what it left whole or offloaded."""
+        device, ranks = torch.device(placed["device"]), tuple(placed["ranks"])
+        precision = resolve_precision(options.get("precision"))
+        take_device(device)
+        start_process_group(device)
+        if ranks not in self._averagers:
+            self._averagers[ranks] = Averager(list(ranks))
+        averager = self._averagers[ranks]
+        ignored = {parameter for name, parameter in model.named_parameters() if name in placed["ignored"]}
+        empty = [t for t in (*model.parameters(), *model.buffers()) if t.is_meta or isinstance(t, DeferredTensor)]
+        with torch.inference_mode(False), torch.no_grad():
+            for tensor in empty:
+                become(tensor, torch.zeros_like(tensor, device="cpu"))
+            for parameter in model.parameters():
+                if parameter.device != (home := torch.device(device if parameter in ignored else placed["home"])):
+                    parameter.data = parameter.data.to(home)
+            _place_buffers(model, device, precision.buffers)
+            shared = [parameter for parameter in model.parameters() if parameter not in ignored]
+            for tensor in (*shared, *(buffer for buffer in model.buffers() if buffer.layout == torch.strided)):
+                averager.from_first_rank(tensor)
+        averager.add(shared)
+        if precision.compute is not None or placed["home"] != placed["device"]:
+            _cast_in_forward(model, options, ignored, device)
+        if device.type != "cpu":
+            _Arguments(functools.partial(_move, device)).attach(model)
+        self._probe.add_model(model, compare=not empty and options.get("weights") is None)
+
+    def _average(self) -> None:
+        for averager in self._averagers.values():
+            averager.wait_for_all()
+
+
+class _Method:
+    """A method of `ShardedTensor`, for scripts that just call it. `hasattr` still says that a tensor is plain."""
+
+    def __init__(self, function: Callable[..., torch.Tensor]) -> None:
+        self._function = function
+
+    def __get__(self, tensor: torch.Tensor | None, owner: type) -> Callable[..., torch.Tensor]:
+        caller = sys._getframe(1)
+        if tensor is None or dis.opname[caller.f_code.co_code[caller.f_lasti]] not in ("LOAD_METHOD", "LOAD_ATTR"):
+            raise AttributeError
+        return functools.partial(self._function, tensor)
+
+
+def _average_closure(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A line search must see the loss whose gradient it sees."""
+    found = (averagers[p] for group in optimizer.param_groups for p in group["params"] if p in averagers)
+    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    if not callable(closure) or (averager := next(found, None)) is None:
+        return None
+
+    def averaged() -> Any:
+        loss = closure()
+        scalar = isinstance(loss, float) or (isinstance(loss, torch.Tensor) and loss.numel() == 1)
+        value = (loss.item() if torch.is_tensor(loss) else loss) if scalar else 0
+        both = torch.tensor([value, scalar], dtype=torch.float64, device="cpu")
+        mean, share_with_scalars = averager.mean(both).tolist()
+        return loss if share_with_scalars < 1 else torch.full_like(loss, mean) if torch.is_tensor(loss) else mean
+
+    return ((args[0], averaged, *args[2:]), kwargs) if len(args) > 1 else (args, {**kwargs, "closure": averaged})
+
+
+def _place_buffers(model: nn.Module, device: torch.device, dtype: torch.dtype | None) -> None:
+    for module in model.modules():
+        for buffer in module.buffers(recurse=False):
+            cast = buffer.is_floating_point() and not _torch.is_batch_norm(module)
+            buffer.data = buffer.data.to(device, dtype if cast else None)
+
+
+def _cast_in_forward(
+    model: nn.Module, options: dict[str, Any], ignored: set[nn.Parameter], device: torch.device
+) -> None:
+    precision, exempt = resolve_precision(options.get("precision")), exempt_parameters(model)
+    for module in model.modules():
+        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            if parameter not in ignored:
+                dtype = compute_dtype(precision, parameter.dtype, parameter in exempt)
+                vars(module).setdefault(_Weights.TABLE, {})[name] = device, dtype
+        _Weights().attach(module)
+    if precision.compute is not None:
+        units = partition(model, options.get("units"), ignored).gathers
+        for module, to in choose_casts(model, units, ignored, precision.compute).items():
+            _Arguments(functools.partial(_cast, to)).attach(module)
+            if to == "own":
+                cast_results(module, precision.compute)
+
+
+class _Weights:
+    """For the length of a call, puts cast copies in place of the weights below a module. Autograd casts back."""
+
+    TABLE = "_shardwise_compute_as"
+
+    def __init__(self) -> None:
+        self._calls: list[list[tuple[dict[str, Any], str, torch.Tensor]]] = []
+
+    def attach(self, module: nn.Module) -> None:
+        module.register_forward_pre_hook(self.enter, prepend=True)
+        module.register_forward_hook(self.leave, always_call=True)
+
+    @_torch.never_compiled
+    def enter(self, module: nn.Module, args: Any) -> None:
+        self._calls.append(replaced := [])
+        for owner in module.modules():
+            table = _torch.own_parameters(owner)
+            for name, (device, dtype) in vars(owner).get(self.TABLE, {}).items():
+                if isinstance(parameter := table.get(name), nn.Parameter):
+                    replaced.append((table, name, parameter))
+                    table[name] = parameter.to(device, dtype)
+
+    @_torch.never_compiled
+    def leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        for table, name, parameter in self._calls.pop() if self._calls else ():
+            table[name] = parameter
+
+
+class _Arguments:
+    """Converts a module's arguments, and hands its edits of their lists and dicts back to the caller."""
+
+    def __init__(self, convert: Callable[[nn.Module, Any, Any, list[Copy]], Any]) -> None:
+        self._convert = convert
+        self._calls: list[list[Copy]] = []
+
+    def attach(self, module: nn.Module) -> None:
+        module.register_forward_pre_hook(self.enter, prepend=True, with_kwargs=True)
+        module.register_forward_hook(self.leave, always_call=True)
+
+    @_torch.never_compiled
+    def enter(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        self._calls.append([])
+        return self._convert(module, args, kwargs, self._calls[-1])
+
+    @_torch.never_compiled
+    def leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        for copy in self._calls.pop() if self._calls else ():
+            copy.write_back()
+
+
+def _move(device: torch.device, module: nn.Module, args: Any, kwargs: Any, copies: list[Copy]) -> Any:
+    return move_arguments(args, kwargs, device, copies)
+
+
+def _cast(to: CastTo, module: nn.Module, args: Any, kwargs: Any, copies: list[Copy]) -> Any:
+    return cast_arguments(module, args, kwargs, to, copies)
