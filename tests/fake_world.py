@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from shardwise.comm import channel, device, grid, team, tree, wire
+from shardwise.comm import channel, device, grid, lane, team, tree, wire
 from shardwise.engine import preflight, start
 
 META = torch.device("meta")
@@ -56,7 +56,7 @@ def become_one_rank_of(world):
     wire.private_gloo = lambda *_: None
     team.roll_call = lambda *_: (dist.HashStore(), [(False, "one host")] * world)
     device.choose_device = lambda *_: META
-    grid.make_lane = lambda *_: device.Lane()
+    grid.make_lane = lambda *_: lane.Lane()
     torch.is_autocast_enabled = lambda *_: False  # It does not know the meta device.
     # There are no values to start from.
     start.check_values_exist = start.fill_bucket = lambda *_: None

@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint_sequential
 
 import shardwise
-from shardwise.comm.device import ThreadLane
+from shardwise.comm.lane import ThreadLane
 from tests.contract.parity import Program, check
 from tests.models import Layer, mean_square, tower
 from tests.ranks import run_ranks

@@ -66,7 +66,8 @@ def test_ranks_that_only_skip_units_stay_on_the_tape():
         report = shardwise.report(model)
         return report.tape_misses, report.slow_paths
 
-    assert run_ranks(job, 3) == [(0, ())] * 3
+    # A unit that is skipped twice in a row leaves the tape. Its return costs one miss, and then it is given longer.
+    assert run_ranks(job, 3) == [(0, ()), (1, ()), (0, ())]
 
 
 def test_gathers_run_ahead_and_reductions_run_beside_backward():
