@@ -10,8 +10,9 @@ import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from shardwise.comm import channel, device, grid, lane, team, tree, wire
-from shardwise.engine import preflight, start
+from shardwise.comm import communicator, device, group, mesh, stream
+from shardwise.comm.control import channel, tree
+from shardwise.engine.init import preflight, start
 
 META = torch.device("meta")
 RANK = 1
@@ -44,21 +45,21 @@ def become_one_rank_of(world):
     """Call this in a rank of its own. Returns the group that all its collectives go to."""
     dist.destroy_process_group()
     dist.init_process_group("fake", store=FakeStore(), rank=RANK, world_size=world)
-    group = CountingGroup()
+    counting = CountingGroup()
 
-    def open_channel(store, ranks, me, device, timeout):
-        return channel.Channel(group if len(ranks) > 1 else None, ranks.index(me), len(ranks))
+    def open_communicator(store, ranks, me, device, timeout):
+        return communicator.Communicator(counting if len(ranks) > 1 else None, ranks.index(me), len(ranks))
 
     def everyone_agrees(rounds, mine):
         rounds.decision = mine | {"values": [(rank, value) for _, value in mine["values"] for rank in range(world)]}
 
-    channel.open_channel, tree.Rounds.post = open_channel, everyone_agrees
-    wire.private_gloo = lambda *_: None
-    team.roll_call = lambda *_: (dist.HashStore(), [(False, "one host")] * world)
+    communicator.open_communicator, tree.Rounds.post = open_communicator, everyone_agrees
+    channel.private_gloo = lambda *_: None
+    group.rendezvous = lambda *_: (dist.HashStore(), [(False, "one host")] * world)
     device.choose_device = lambda *_: META
-    grid.make_lane = lambda *_: lane.Lane()
+    mesh.make_comm_stream = lambda *_: stream.CommStream()
     torch.is_autocast_enabled = lambda *_: False  # It does not know the meta device.
     # There are no values to start from.
     start.check_values_exist = start.fill_bucket = lambda *_: None
     preflight.address_of = id
-    return group
+    return counting

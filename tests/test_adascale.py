@@ -17,7 +17,7 @@ from torch.testing import assert_close
 
 import shardwise
 from shardwise import AdaScale
-from shardwise.comm.team import Team
+from shardwise.comm.group import RankGroup
 from shardwise.errors import UsageError
 from tests.ranks import run_ranks
 
@@ -184,8 +184,8 @@ def test_a_step_costs_one_exchange_within_the_given_group():
         expected = gain_by_the_formula(model, inputs, scale=2)
         model = DistributedDataParallel(model, process_group=group)
         optimizer = AdaScale(sgd(model), process_group=group)
-        share, labels = Team.share, []
-        Team.share = lambda team, label, value: (labels.append(label), share(team, label, value))[1]
+        share, labels = RankGroup.share, []
+        RankGroup.share = lambda group, label, value: (labels.append(label), share(group, label, value))[1]
         backward(model, inputs, rank % 2, 2)
         gains = [optimizer.gain(), optimizer.gain(0), optimizer.step() or optimizer.gain()]
         assert gains == approx([expected] * 3)

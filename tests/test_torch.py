@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch import nn
 
 from shardwise import _torch
-from shardwise.comm.activity import frames
-from shardwise.comm.wire import private_gloo
+from shardwise.comm.control.activity import frames
+from shardwise.comm.control.channel import private_gloo
 from tests.ranks import run_ranks
 
 aten = torch.ops.aten

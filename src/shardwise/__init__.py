@@ -11,13 +11,13 @@ from shardwise.errors import ShardwiseError
 if TYPE_CHECKING:
     from shardwise.adascale import AdaScale
     from shardwise.api import shard
-    from shardwise.checkpoint.export import export
     from shardwise.checkpoint.full import full_state_dict
+    from shardwise.checkpoint.interop.export import export
     from shardwise.checkpoint.load import load
     from shardwise.checkpoint.save import save
     from shardwise.checkpoint.series import Checkpoints
-    from shardwise.engine.deferred import deferred_init
     from shardwise.engine.gathered import gathered, no_sync
+    from shardwise.engine.init.deferred import deferred_init
     from shardwise.engine.report import report
     from shardwise.loader import Loader
     from shardwise.planning.plan import plan

@@ -27,9 +27,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from shardwise.comm.team import Team
+from shardwise.comm.group import RankGroup
 from shardwise.errors import UnsupportedError, UsageError
-from shardwise.tensor.pieces import piece_of, team_of
+from shardwise.tensor.pieces import group_of, piece_of
 from shardwise.tensor.sharded import ShardedTensor
 
 _SKETCH = 31  # A prime, so that the sums cut across rows and columns, whose gradients may add up to zero.
@@ -214,8 +214,8 @@ class _Meter:
         self._calls: Counter[int] = Counter()
         self._sums: dict[int, Tensor] = {}  # A summary of the micro-batch gradients of each parameter, by its id.
         self._readings: list[_Reading | None] | None = None
-        self._own_team: Team | None = None
-        self._held = ExitStack()  # The team stays open until this is collected.
+        self._own_group: RankGroup | None = None
+        self._held = ExitStack()  # The group stays open until this is collected.
         weakref.finalize(self, _remove_hooks, self._hooks)
 
     @property
@@ -225,8 +225,8 @@ class _Meter:
 
     @property
     def ranks(self) -> int:
-        if (team := self._sharded_team()) is not None:
-            return team.size
+        if (group := self._sharded_group()) is not None:
+            return group.size
         return dist.get_world_size(self._process_group) if dist.is_initialized() else 1
 
     def reset(self) -> None:
@@ -249,7 +249,7 @@ class _Meter:
         if self._readings is None:
             groups = [self._summaries(group["params"]) for group in self._optimizer.param_groups]
             size = sum(parameter.numel() for parameter in self._parameters())
-            reports = self._team().share("AdaScale", [size, self.passes, groups])
+            reports = self._group().share("AdaScale", [size, self.passes, groups])
             sizes, passes, summaries = zip(*reports, strict=True)
             if len(set(sizes)) > 1:
                 raise UsageError("AdaScale needs every rank to hold the same model. Pass process_group=.")
@@ -260,7 +260,7 @@ class _Meter:
     def _summaries(self, parameters: list[Tensor]) -> list[list[float]]:
         """This rank's share of two summaries: of the micro-batch gradients, and of the reduced gradient."""
         parts, reduced = [], []
-        ranks, sharded = self.ranks, self._sharded_team() is not None
+        ranks, sharded = self.ranks, self._sharded_group() is not None
         for parameter in parameters:
             # The plain parameters of a sharded model differ by rank, and have no mean.
             if parameter not in self._hooks or (sharded and not isinstance(parameter, ShardedTensor)):
@@ -278,17 +278,16 @@ class _Meter:
     def _parameters(self) -> list[Tensor]:
         return [parameter for group in self._optimizer.param_groups for parameter in group["params"]]
 
-    def _sharded_team(self) -> Team | None:
-        return next((team_of(p) for p in self._parameters() if isinstance(p, ShardedTensor)), None)
+    def _sharded_group(self) -> RankGroup | None:
+        return next((group_of(p) for p in self._parameters() if isinstance(p, ShardedTensor)), None)
 
-    def _team(self) -> Team:
-        if (team := self._sharded_team()) is not None:
-            return team
-        if self._own_team is None:
-            group = self._process_group
-            ranks = None if group is None else dist.get_process_group_ranks(group)
-            self._own_team = self._held.enter_context(Team.join(ranks))
-        return self._own_team
+    def _group(self) -> RankGroup:
+        if (group := self._sharded_group()) is not None:
+            return group
+        if self._own_group is None:
+            ranks = None if self._process_group is None else dist.get_process_group_ranks(self._process_group)
+            self._own_group = self._held.enter_context(RankGroup.join(ranks))
+        return self._own_group
 
 
 def _observe(meter: "weakref.ref[_Meter]", key: int, gradient: Tensor | None) -> None:

@@ -11,21 +11,23 @@ import torch
 from torch import nn
 
 from shardwise import _torch
-from shardwise.checkpoint.pretrained import Weights, open_weights
+from shardwise.checkpoint.interop.pretrained import Weights, open_weights
 from shardwise.comm import device as devices
-from shardwise.comm.grid import Grid
-from shardwise.comm.mesh import Mesh, data_ranks
+from shardwise.comm.group import RankGroup
+from shardwise.comm.mesh import Mesh
+from shardwise.comm.mesh_option import MeshLike, data_ranks
 from shardwise.comm.shared_memory import choose_transport
 from shardwise.comm.start import settle_on_device, start_process_group
-from shardwise.comm.team import Team
 from shardwise.comm.transport import Transport
-from shardwise.engine import build, start, strays
+from shardwise.engine import strays
 from shardwise.engine.budget import Budget
+from shardwise.engine.hooks import attach_hooks
+from shardwise.engine.init import build, start
+from shardwise.engine.init.preflight import check_model, check_ranks_agree
 from shardwise.engine.offload import host_memory, mapped_files, parking_hooks
-from shardwise.engine.preflight import check_model, check_ranks_agree
+from shardwise.engine.optimizer import install_hooks
 from shardwise.engine.recompute import recompute_in_backward
-from shardwise.engine.runner import Runner
-from shardwise.engine.scopes import attach_scopes
+from shardwise.engine.scheduler import Scheduler
 from shardwise.engine.sharding import Settings, Sharding
 from shardwise.errors import UsageError
 from shardwise.planning.footprint import Setup
@@ -35,7 +37,6 @@ from shardwise.planning.recompute import Recompute, choose_recomputed
 from shardwise.planning.selectors import Selectors, select_parameters
 from shardwise.planning.sizes import parse_size
 from shardwise.planning.units import Partition, Units, partition, weights_used
-from shardwise.tensor.optimizer import install_hooks
 
 ModelT = TypeVar("ModelT", bound=nn.Module)
 
@@ -46,7 +47,7 @@ def shard(
     stage: int | None = None,
     units: Units = None,
     ignore: Selectors | None = None,
-    mesh: Mesh = None,
+    mesh: MeshLike = None,
     precision: PrecisionLike = None,
     recompute: Recompute = None,
     offload: OffloadLike = None,
@@ -95,11 +96,11 @@ def shard(
     start_process_group(place)
     ranks = data_ranks(mesh, seconds)
 
-    with Team.join(ranks.ranks, seconds) as team, ExitStack() as contexts:
-        place = settle_on_device(team, device, was_on)
+    with RankGroup.join(ranks.ranks, seconds) as group, ExitStack() as contexts:
+        place = settle_on_device(group, device, was_on)
         settings = Settings(level, ahead, dtypes, files or host_memory(away, place), parking_hooks(away, place))
         ignored = set() if ignore is None else select_parameters(model, ignore, "ignore")
-        sources = contexts.enter_context(open_weights(weights, model, warn=team.rank == 0))
+        sources = contexts.enter_context(open_weights(weights, model, warn=group.rank == 0))
         if any(_torch.is_dtensor(parameter) for parameter in model.parameters()):
             contexts.enter_context(_tensor_parallel_parts(model, ignored, reads_weights=weights is not None))
         check_model(model, ignored)
@@ -108,13 +109,13 @@ def shard(
         blocks = choose_recomputed(model, parts.modules, limit is not None if recompute is None else recompute)
         shards = ranks.shards if level else 1
         options = f"stage={level}, {shards=}, transport={way_name!r}, {dtypes}, {place.type}, offload={away.state}"
-        check_ranks_agree(team, model, parts, f"{options}, memory={bool(limit)}, {len(sources)} tensors from weights=")
+        check_ranks_agree(group, model, parts, f"{options}, memory={bool(limit)}, {len(sources)} tensors from weights=")
         largest = max((unit.nbytes for unit in parts.units), default=0)
-        way = choose_transport(way_name, Grid.of(team, shards, place), largest)
+        way = choose_transport(way_name, Mesh.of(group, shards, place), largest)
         budget = Budget(limit, model, parts, blocks, _setup(way, settings, away), stage) if limit else None
         sharding = _shard_tensors(model, parts, ignored, sources, way, settings)
 
-    attach_scopes(model, parts, dtypes.compute, ignored, place)
+    attach_hooks(model, parts, dtypes.compute, ignored, place)
     switches = [_recompute_switch(block, parts) for block in blocks]
     if budget is not None:
         budget.attach(model, sharding, switches, fixed=recompute is not None)
@@ -145,16 +146,16 @@ def _shard_tensors(
     way: Transport,
     settings: Settings,
 ) -> Sharding:
-    grid = way.grid
-    with torch.inference_mode(False), torch.no_grad(), grid.team.meetings.write("running shard()"):
-        sharding, claim = Sharding.create(way, settings, Runner.of(grid.team))
-        build.shard_parameters(model, parts.units, sharding, claim, partial(start.fill_bucket, sources))
+    mesh = way.mesh
+    with torch.inference_mode(False), torch.no_grad(), mesh.group.barriers.write("running shard()"):
+        sharding, reference = Sharding.create(way, settings, Scheduler.of(mesh.group))
+        build.shard_parameters(model, parts.units, sharding, reference, partial(start.fill_bucket, sources))
         start.fill_unsharded(model, ignored, sources)
-        build.place_buffers(model, grid, settings.precision.buffers)
+        build.place_buffers(model, mesh, settings.precision.buffers)
         for parameter in ignored:
             gradient, parameter.grad = parameter.grad, None
-            parameter.data = parameter.data.to(grid.device)
-            parameter.grad = None if gradient is None else gradient.to(grid.device)
+            parameter.data = parameter.data.to(mesh.device)
+            parameter.grad = None if gradient is None else gradient.to(mesh.device)
     return sharding
 
 
@@ -165,9 +166,9 @@ def _recompute_switch(block: nn.Module, parts: Partition) -> Callable[[], None]:
 
 
 def _setup(way: Transport, settings: Settings, offload: Offload) -> Setup:
-    grid, shared = way.grid, way.name == "shared_memory"
-    on_cpu = grid.device.type == "cpu"
-    return Setup(grid.team.size, grid.shards, settings.precision, offload, settings.prefetch, on_cpu, shared)
+    mesh, shared = way.mesh, way.name == "shared_memory"
+    on_cpu = mesh.device.type == "cpu"
+    return Setup(mesh.group.size, mesh.shards, settings.precision, offload, settings.prefetch, on_cpu, shared)
 
 
 _T = TypeVar("_T")

@@ -26,7 +26,7 @@ from torch.utils._pytree import tree_flatten, tree_map_only
 
 import shardwise
 from shardwise._adapters import Sharder, is_sharded, warn_if_untested
-from shardwise.checkpoint.reader import Reader, is_checkpoint
+from shardwise.checkpoint.format.reader import Reader, is_checkpoint
 from shardwise.errors import UsageError
 
 __all__ = ["ShardwiseFabricStrategy", "ShardwiseStrategy"]

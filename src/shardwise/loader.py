@@ -20,7 +20,7 @@ import xxhash
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
 from shardwise.comm import device as devices
-from shardwise.comm.mesh import Mesh, data_ranks
+from shardwise.comm.mesh_option import MeshLike, data_ranks
 from shardwise.containers import parts_of, rebuilt
 from shardwise.errors import UsageError
 
@@ -59,7 +59,7 @@ class Loader:
         shuffle: bool = False,
         seed: int = 0,
         collate: Callable[[list[Any]], Any] | None = None,
-        mesh: Mesh = None,
+        mesh: MeshLike = None,
         device: torch.device | str | None = None,
         prefetch: int = 2,
         workers: int = 0,
@@ -211,7 +211,7 @@ def _length_of(dataset: Any) -> int | None:
     return None
 
 
-def _data_rank(mesh: Mesh) -> tuple[int, int]:
+def _data_rank(mesh: MeshLike) -> tuple[int, int]:
     """This rank's place among the ranks that see different data, and their number."""
     if not dist.is_initialized():  # `shard` will start the process group later, from the same variables.
         return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))

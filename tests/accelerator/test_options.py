@@ -11,9 +11,9 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
 import shardwise
+from shardwise.comm.control.channel import ControlChannel
 from shardwise.comm.device import host_zeros
 from shardwise.comm.start import start_process_group
-from shardwise.comm.wire import Wire
 from tests.accelerator.setups import host_waits
 from tests.contract.parity import Program, check, check_all, step_and_clear
 from tests.contract.programs import PROGRAMS, clip
@@ -291,14 +291,14 @@ def test_a_lone_reader_is_served_in_the_compute_dtype_by_a_thread_on_the_right_d
         x, served = inputs(), []
         with torch.no_grad():
             together = model(x)
-            send = Wire.send
+            send = ControlChannel.send
 
             def note(wire, peer, kind, attachment=None, **fields):
                 if kind == "reply":
                     served.append((threading.current_thread().name, attachment.nbytes))
                 send(wire, peer, kind, attachment, **fields)
 
-            Wire.send = note
+            ControlChannel.send = note
             torch.distributed.barrier()
             assert rank or torch.equal(model(x), together)
             torch.distributed.barrier()

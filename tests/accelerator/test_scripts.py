@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch.nn.utils.rnn import pack_sequence
 
 import shardwise
-from shardwise.comm.channel import Group, close_groups
+from shardwise.comm.communicator import Backend, close_backends
 from tests import simulated
 from tests.accelerator.setups import needs_compiler
 from tests.contract.parity import Program, check, check_all
@@ -206,7 +206,7 @@ def test_after_a_failure_groups_are_aborted_together(on):
                 both.wait(timeout=5)
 
         both = threading.Barrier(2)
-        close_groups([Group(Stuck(), on.device(rank)) for _ in range(2)], failed=True)
+        close_backends([Backend(Stuck(), on.device(rank)) for _ in range(2)], failed=True)
         assert not both.broken
 
     on.run(job, world=1)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from shardwise.checkpoint import manifest
+from shardwise.checkpoint.format import manifest
 from shardwise.checkpoint.storage import open_folder
 
 

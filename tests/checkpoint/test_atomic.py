@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import shardwise
-from shardwise.checkpoint.manifest import NAME
-from shardwise.checkpoint.reader import Reader
+from shardwise.checkpoint.format.manifest import NAME
+from shardwise.checkpoint.format.reader import Reader
 from shardwise.checkpoint.storage import open_folder
 from tests.checkpoint.common import assert_same, data_files, flip
 from tests.ranks import rank_outcomes, run_ranks

@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import shardwise
-from shardwise.checkpoint.reader import Reader
+from shardwise.checkpoint.format.reader import Reader
 from shardwise.cli import main
 from tests.checkpoint.common import Net, assert_same, contents, data_files, flip, trained
 from tests.ranks import run_ranks

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import shardwise
-from shardwise.checkpoint import manifest
 from shardwise.checkpoint.errors import CheckpointError, DamagedError, MismatchError
+from shardwise.checkpoint.format import manifest
 from shardwise.checkpoint.storage import open_folder
 from tests.checkpoint.common import (
     Net,

@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import load, load_file
 
 import shardwise
-from shardwise.checkpoint import export
+from shardwise.checkpoint.interop import export
 from shardwise.checkpoint.storage import open_folder
 from shardwise.checkpoint.storage.local import LocalFolder
 from shardwise.cli import main

@@ -11,7 +11,7 @@ from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tenso
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import shardwise
-from shardwise.checkpoint.reader import Reader
+from shardwise.checkpoint.format.reader import Reader
 from tests.checkpoint.common import Block, Net, assert_same, contents, train
 from tests.ranks import run_ranks
 
@@ -101,9 +101,9 @@ def sizes(path):
 
 def test_dtensors_move_between_meshes_and_placements(tmp_path):
     def job(rank):
-        line, grid = init_device_mesh("cpu", (4,)), init_device_mesh("cpu", (2, 2))
+        line, mesh = init_device_mesh("cpu", (4,)), init_device_mesh("cpu", (2, 2))
         layouts = [(line, [Shard(dim)]) for dim in (0, 2)] + [
-            (grid, placements)
+            (mesh, placements)
             for placements in ([Shard(1), Shard(0)], [Shard(1), Shard(1)], [Replicate(), Shard(2)], [Replicate()] * 2)
         ]
         tensor = torch.arange(3 * 5 * 7.0).view(3, 5, 7)

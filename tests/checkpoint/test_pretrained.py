@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import shardwise
-from shardwise.checkpoint.pretrained import open_weights
+from shardwise.checkpoint.interop.pretrained import open_weights
 from tests.ranks import run_ranks
 
 TOKENS = torch.arange(10).view(2, 5)

@@ -9,10 +9,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardwise.checkpoint import tensorfile
-from shardwise.checkpoint.manifest import NAME, Manifest, TensorRecord
-from shardwise.checkpoint.reader import Reader
-from shardwise.checkpoint.regions import Box, Region, region_in, tiles
+from shardwise.checkpoint.format import tensorfile
+from shardwise.checkpoint.format.manifest import NAME, Manifest, TensorRecord
+from shardwise.checkpoint.format.reader import Reader
+from shardwise.checkpoint.format.regions import Box, Region, region_in, tiles
 from shardwise.checkpoint.storage import open_folder
 
 

@@ -15,7 +15,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 import shardwise
 from shardwise.checkpoint.errors import MismatchError
-from shardwise.checkpoint.reader import Reader
+from shardwise.checkpoint.format.reader import Reader
 from shardwise.errors import UsageError
 from tests.checkpoint.common import Net, adamw, assert_same, contents, data_files, draw, train, trained
 

@@ -3,7 +3,7 @@ import torch
 
 import shardwise
 from shardwise.checkpoint.errors import CheckpointError, DamagedError, MismatchError
-from shardwise.checkpoint.manifest import NAME
+from shardwise.checkpoint.format.manifest import NAME
 from shardwise.checkpoint.storage import open_folder
 from shardwise.errors import UsageError
 from tests.checkpoint.common import data_files, flip, read_manifest, write_manifest

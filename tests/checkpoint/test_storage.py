@@ -9,8 +9,8 @@ import torch
 
 import shardwise
 from shardwise.checkpoint.errors import CheckpointError, DamagedError
-from shardwise.checkpoint.manifest import NAME
-from shardwise.checkpoint.reader import Reader
+from shardwise.checkpoint.format.manifest import NAME
+from shardwise.checkpoint.format.reader import Reader
 from shardwise.checkpoint.storage import open_folder, remote
 from shardwise.errors import UsageError
 from tests.checkpoint.common import assert_same, contents, data_files, flip, trained

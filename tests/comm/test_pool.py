@@ -17,11 +17,11 @@ def test_a_buffer_is_reused_only_when_nothing_views_it():
 
 def test_a_buffer_left_to_the_lane_is_free_only_for_the_lane():
     pool = Pool.on(torch.device("cpu"))
-    queued = pool.lend_to_lane(100, torch.float32)
+    queued = pool.lend_to_stream(100, torch.float32)
     assert pool.lease(100, torch.float32).data_ptr() != queued.data_ptr()
-    wanted = pool.lease(100, torch.float32, for_lane=True)
+    wanted = pool.lease(100, torch.float32, for_stream=True)
     assert wanted.data_ptr() == queued.data_ptr()
-    assert pool.lend_to_lane(100, torch.float32).data_ptr() != wanted.data_ptr()
+    assert pool.lend_to_stream(100, torch.float32).data_ptr() != wanted.data_ptr()
     assert pool.nbytes == 800
 
 

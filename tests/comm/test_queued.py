@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 
 import shardwise
-from shardwise.comm import activity
+from shardwise.comm.control import activity
 from tests.contract.parity import Program, check
 from tests.models import mean_square
 from tests.ranks import run_ranks

@@ -13,14 +13,14 @@ from tests.ranks import run_ranks
 
 def record_messages(model):
     """A list that gets the receiver, kind and size of each control message that this rank sends."""
-    wire, sent = model.first.weight._shard.home.team.wire, []
-    send = wire.send
+    control, sent = model.first.weight._shard.sharding.group.control, []
+    send = control.send
 
     def recording(peer, kind, *args, **fields):
         sent.append((peer, kind, len(json.dumps(fields))))
         send(peer, kind, *args, **fields)
 
-    wire.send = recording
+    control.send = recording
     return sent
 
 

@@ -4,7 +4,7 @@ from collections import defaultdict, deque
 
 import pytest
 
-from shardwise.comm.tree import Rounds
+from shardwise.comm.control.tree import Rounds
 
 
 class Network:
@@ -33,7 +33,7 @@ class FakeWire:
 @pytest.mark.parametrize("size", [1, 2, 6, 23])
 def test_every_rank_sees_the_same_rounds_however_they_withdraw(size):
     chance, network = random.Random(size), Network(size)
-    rounds = [Rounds(wire, lambda a, b: a + b) for wire in network.wires]
+    rounds = [Rounds(control, lambda a, b: a + b) for control in network.wires]
     posted, withdrawing, seen = {}, set(), [[] for _ in range(size)]
     withdrawals = 0
     for tick in range(400_000):

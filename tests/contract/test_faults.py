@@ -16,7 +16,6 @@ import torch.distributed as dist
 from torch import nn
 
 import shardwise
-from shardwise.comm import meeting
 from tests.models import Layer, mean_square, tower
 from tests.ranks import rank_outcomes, run_ranks
 
@@ -165,7 +164,9 @@ def test_a_stuck_rank_is_named_at_the_timeout(frozen):
         model, _, step = trainer(transport="network")
         pids = [None] * 3
         dist.all_gather_object(pids, os.getpid())
-        model.first.weight._shard.home.team.watch.timeout = 1.5  # Set late, so that a slow start cannot trip it.
+        model.first.weight._shard.sharding.group.watchdog.timeout = (
+            1.5  # Set late, so that a slow start cannot trip it.
+        )
         if rank == 2:
             os.kill(os.getpid(), signal.SIGSTOP) if frozen else threading.Event().wait()
         try:
@@ -184,7 +185,7 @@ def test_a_save_after_a_fault_waits_no_longer_than_the_models_timeout(tmp_path):
             os.kill(os.getpid(), signal.SIGKILL)
         with pytest.raises(shardwise.ShardwiseError):
             step()
-        model.first.weight._shard.home.team.watch.timeout = 0.5
+        model.first.weight._shard.sharding.group.watchdog.timeout = 0.5
         shardwise.save(tmp_path, {"model": model})
 
     assert_named(rank_outcomes(job, 2)[:1], "waited 0.5 s", "rank 1 did not make this call")
@@ -208,14 +209,14 @@ def test_different_models_are_refused_before_anything_changes():
 def test_a_rank_goes_on_alone_when_the_others_wait_on_something_else(tmp_path):
     def job(rank):
         model, _, step = trainer(transport="network")
-        meeting.GRACE_SECONDS = 0.2
+        barrier.GRACE_SECONDS = 0.2
         if rank == 0:
             with torch.no_grad():
                 mean_square(model)
             (tmp_path / "evaluated").touch()
         while not (tmp_path / "evaluated").exists():
             time.sleep(0.01)
-        meeting.GRACE_SECONDS = 60
+        barrier.GRACE_SECONDS = 60
         step()
         return {path.kind for path in shardwise.report(model).slow_paths}
 

@@ -1,6 +1,6 @@
 import pytest
 
-from shardwise.engine import build
+from shardwise.engine.init import build
 from tests.contract.parity import Program, check, check_all
 from tests.contract.programs import PROGRAMS
 from tests.ranks import run_ranks

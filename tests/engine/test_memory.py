@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint_sequential
 
 import shardwise
-from shardwise.comm.lane import ThreadLane
+from shardwise.comm.stream import ThreadStream
 from tests.contract.parity import Program, check
 from tests.models import Layer, mean_square, tower
 from tests.ranks import run_ranks
@@ -134,27 +134,27 @@ def test_an_outsized_unit_gets_no_second_buffer_when_ranks_differ():
 
 
 @pytest.mark.parametrize("options", [{}, {"prefetch": 2, "precision": "bf16"}, {"stage": 2, "precision": "bf16"}])
-def test_a_late_lane_changes_neither_buffers_nor_gradients(options):
-    """Skipped layers leave gathers that nobody reads, and reductions of zeros, on the lane."""
+def test_a_late_stream_changes_neither_buffers_nor_gradients(options):
+    """Skipped layers leave gathers that nobody reads, and reductions of zeros, on the stream."""
     paths = [([0, 1, 2, 3], [0, 1, 2, 3]), ([0, 3], [1]), ([2], [0, 1, 2, 3]), ([0, 1], [0])]
 
     def train(rank, submit):
-        ThreadLane.submit = submit
+        ThreadStream.submit = submit
         model = shardwise.shard(tower(), units=Layer, transport="network", **options)
         for path in paths:
             mean_square(model, path=path[rank]).backward()
         return [p.grad.full() for p in model.parameters()], shardwise.report(model).buffer_bytes
 
     def job(rank):
-        submit = ThreadLane.submit
+        submit = ThreadStream.submit
 
-        def prompt(lane, work):
-            ticket = submit(lane, work)
-            eventually(lambda: ticket.done)
-            return ticket
+        def prompt(comm_stream, task):
+            work = submit(comm_stream, task)
+            eventually(lambda: work.done)
+            return work
 
-        def late(lane, work):
-            return submit(lane, lambda: (time.sleep(0.01), work()))
+        def late(comm_stream, task):
+            return submit(comm_stream, lambda: (time.sleep(0.01), task()))
 
         torch.testing.assert_close(train(rank, late), train(rank, prompt), rtol=0, atol=0)
 

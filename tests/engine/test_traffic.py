@@ -7,7 +7,7 @@ import torch
 
 import shardwise
 from shardwise.engine.bucket import Bucket
-from shardwise.engine.unit import Gathering
+from shardwise.engine.unit import UnitWeights
 from tests.models import Layer, mean_square, tower
 from tests.ranks import run_ranks
 
@@ -54,7 +54,7 @@ def test_frozen_weights_send_no_gradients():
     assert 0 < run_ranks(job, 2)[0] < 0.03
 
 
-def test_ranks_that_only_skip_units_stay_on_the_tape():
+def test_ranks_that_only_skip_units_stay_on_the_schedule():
     def job(rank):
         model = shardwise.shard(tower(), units=Layer, transport="network")
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
@@ -66,7 +66,7 @@ def test_ranks_that_only_skip_units_stay_on_the_tape():
         report = shardwise.report(model)
         return report.tape_misses, report.slow_paths
 
-    # A unit that is skipped twice in a row leaves the tape. Its return costs one miss, and then it is given longer.
+    # A unit that is skipped twice in a row leaves the schedule. Its return costs one miss, and then it is given longer.
     assert run_ranks(job, 3) == [(0, ()), (1, ()), (0, ())]
 
 
@@ -77,7 +77,7 @@ def test_gathers_run_ahead_and_reductions_run_beside_backward():
         def logged(method, verb):
             return lambda self, *args: events.append(f"{verb} {self.unit.label}") or method(self, *args)
 
-        Gathering.launch, Bucket.reduce = logged(Gathering.launch, "gather"), logged(Bucket.reduce, "reduce")
+        UnitWeights.launch, Bucket.reduce = logged(UnitWeights.launch, "gather"), logged(Bucket.reduce, "reduce")
         model = shardwise.shard(tower(), units=Layer, transport="network")
         for index, layer in enumerate(model.layers):
             layer.expand.register_forward_hook(lambda *_, index=index: events.append(f"forward {index}"))

@@ -13,7 +13,7 @@ import torch
 import shardwise
 from shardwise.comm import device as devices
 from shardwise.comm import network
-from shardwise.comm.activity import name_ranks
+from shardwise.comm.control.activity import name_ranks
 
 _SETTINGS = ("NCCL_", "GLOO_", "TORCH_NCCL_", "PYTORCH_", "CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS")
 _SHARED_MEMORY = Path("/dev/shm")

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from shardwise.comm.roll_call import roll_call
-from shardwise.comm.watch import DEFAULT_TIMEOUT
+from shardwise.comm.control.rendezvous import rendezvous
+from shardwise.comm.control.watchdog import DEFAULT_TIMEOUT
 
 
 class Ranks:
@@ -15,7 +15,7 @@ class Ranks:
 
     def share(self, value: Any = None) -> list[Any]:
         """Every rank gives a JSON value, and gets all of them. `store` is then a part that nothing has used."""
-        self.store, values = roll_call(self.store, self.members, self.rank, DEFAULT_TIMEOUT, value)
+        self.store, values = rendezvous(self.store, self.members, self.rank, DEFAULT_TIMEOUT, value)
         return values
 
     def say(self, text: str) -> None:

@@ -20,7 +20,7 @@ from shardwise.check.averaging import Averager, averagers, watch_parameters
 from shardwise.check.probe import Probe
 from shardwise.comm.device import take_device
 from shardwise.comm.start import start_process_group
-from shardwise.engine.deferred import DeferredTensor, become
+from shardwise.engine.init.deferred import DeferredTensor, become
 from shardwise.planning.casting import CastTo, Copy, cast_arguments, cast_results, choose_casts
 from shardwise.planning.inputs import move_arguments
 from shardwise.planning.precision import compute_dtype, exempt_parameters, resolve_precision

@@ -78,8 +78,8 @@ def _watched_shard(probe: Probe, record: Record, mode: str) -> Callable[[nn.Modu
             placed = None
         else:
             placed = {
-                "ranks": shardings[0].team.ranks,
-                "device": str(shardings[0].grid.device),
+                "ranks": shardings[0].group.ranks,
+                "device": str(shardings[0].mesh.device),
                 "home": str(sharded_parts(model.parameters())[0].device),
                 "ignored": [name for name, parameter in model.named_parameters() if sharded_part(parameter) is None],
                 "report": asdict(replace(report(model), slow_paths=())),

@@ -21,7 +21,7 @@ import torch.distributed as dist
 from shardwise.check.outcome import Outcome
 from shardwise.check.ranks import Ranks
 from shardwise.comm import network
-from shardwise.comm.watch import DEFAULT_TIMEOUT
+from shardwise.comm.control.watchdog import DEFAULT_TIMEOUT
 
 SAME, DIFFERENT, NO_VERDICT = 0, 1, 2
 

@@ -14,7 +14,7 @@ from torch import nn
 import shardwise
 from shardwise.check import difference
 from shardwise.comm import device as devices
-from shardwise.comm.team import Team
+from shardwise.comm.group import RankGroup
 from shardwise.errors import ShardwiseError
 
 TIMEOUT = 20
@@ -75,12 +75,12 @@ def offload() -> str:
 
 def checkpoint() -> str:
     model, restored = (shardwise.shard(_Model(), timeout=TIMEOUT) for _ in range(2))
-    with Team.join(timeout=TIMEOUT) as team:
-        folder = Path(tempfile.gettempdir(), team.share("naming a folder", f"shardwise-check-{time.time_ns()}")[0])
+    with RankGroup.join(timeout=TIMEOUT) as group:
+        folder = Path(tempfile.gettempdir(), group.share("naming a folder", f"shardwise-check-{time.time_ns()}")[0])
         try:
             shardwise.save(folder, {"model": model})
             shardwise.load(folder, {"model": restored})
-            team.share("loading", None)
+            group.share("loading", None)
         finally:
             shutil.rmtree(folder, ignore_errors=True)
     torch.testing.assert_close(shardwise.full_state_dict(restored), shardwise.full_state_dict(model), rtol=0, atol=0)

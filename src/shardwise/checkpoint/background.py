@@ -18,10 +18,10 @@ import torch.distributed as dist
 
 from shardwise import _torch
 from shardwise.checkpoint.errors import CheckpointError
+from shardwise.checkpoint.format.regions import Region
 from shardwise.checkpoint.ranks import Channel, Peers, on_every_rank
-from shardwise.checkpoint.regions import Region
 from shardwise.comm.device import host_zeros, is_accelerator
-from shardwise.comm.team import Team
+from shardwise.comm.group import RankGroup
 
 _ALIGNMENT = 64
 
@@ -106,16 +106,16 @@ def _rooms_for(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     return _background.rooms
 
 
-def channel_for(team: Team, *, renew: bool) -> Channel:
+def channel_for(group: RankGroup, *, renew: bool) -> Channel:
     """Every rank calls this."""
-    channels = _channels(team)
-    if renew or team.ranks not in channels:
-        channels[team.ranks] = Channel(team)
-    return channels[team.ranks]
+    channels = _channels(group)
+    if renew or group.ranks not in channels:
+        channels[group.ranks] = Channel(group)
+    return channels[group.ranks]
 
 
-def _channels(team: Team) -> dict[tuple[int, ...], Channel]:
-    return _background.channels.setdefault(dist.group.WORLD, {}) if team.size > 1 else {}
+def _channels(group: RankGroup) -> dict[tuple[int, ...], Channel]:
+    return _background.channels.setdefault(dist.group.WORLD, {}) if group.size > 1 else {}
 
 
 def _start(job: Callable[[], None]) -> Future[None]:
@@ -156,10 +156,10 @@ def finish() -> None:
         raise CheckpointError(f"the last background save failed: {error}") from error
 
 
-def finish_with(team: Team) -> bool:
-    """`finish`, and say whether this rank's channel to `team` has broken."""
+def finish_with(group: RankGroup) -> bool:
+    """`finish`, and say whether this rank's channel to `group` has broken."""
     finish()
-    return (channel := _channels(team).get(team.ranks)) is not None and channel.broken
+    return (channel := _channels(group).get(group.ranks)) is not None and channel.broken
 
 
 def _fail_at_exit() -> None:

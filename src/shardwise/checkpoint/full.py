@@ -11,11 +11,11 @@ from torch.optim import Optimizer
 
 from shardwise import _torch
 from shardwise.checkpoint.entries import ModelView
+from shardwise.checkpoint.format.tensorfile import bytes_of
+from shardwise.checkpoint.format.values import Json, Stored, decode, dtype_name, dtype_named, encode, map_leaves
 from shardwise.checkpoint.ranks import Channel, on_every_rank, ranks_of, stage_ranks
 from shardwise.checkpoint.shards import identity, whole
-from shardwise.checkpoint.tensorfile import bytes_of
-from shardwise.checkpoint.values import Json, Stored, decode, dtype_name, dtype_named, encode, map_leaves
-from shardwise.comm.team import Team
+from shardwise.comm.group import RankGroup
 from shardwise.errors import UnsupportedError, UsageError
 from shardwise.tensor import ShardedTensor
 
@@ -40,8 +40,8 @@ def full_state_dict(model_or_optimizer: nn.Module | Optimizer, *, rank0_only: bo
         return _gathered(source.state_dict(), keep, tied=False)
     view = ModelView(source, full=True)
     if (ranks := stage_ranks(source)) is not None:
-        with Team.join(ranks) as team:
-            state = _all_stages(team, _gathered(view.state, keep=True, tied=True), rank0_only)
+        with RankGroup.join(ranks) as group:
+            state = _all_stages(group, _gathered(view.state, keep=True, tied=True), rank0_only)
     else:
         state = _gathered(view.state, keep, tied=True)
     return view.as_state_dict(state) if keep else {}
@@ -63,7 +63,7 @@ def _gathered(state: dict[str, Any], keep: bool, tied: bool) -> dict[str, Any]:
     return gathered if keep else {}
 
 
-def _all_stages(team: Team, own: dict[str, Any], rank0_only: bool) -> dict[str, Any]:
+def _all_stages(group: RankGroup, own: dict[str, Any], rank0_only: bool) -> dict[str, Any]:
     """The union of the ranks' state dicts, in order of rank. A key is the lowest holder's."""
     tensors: dict[str, torch.Tensor] = {}
 
@@ -73,20 +73,20 @@ def _all_stages(team: Team, own: dict[str, Any], rank0_only: bool) -> dict[str, 
         tensors[key := json.dumps([path, dtype_name(value.dtype), value.shape])] = value
         return {"$tensor": key}
 
-    trees = on_every_rank(team, _DOING, lambda: encode(own, "", refer))
-    channel, receivers = Channel(team), range(1 if rank0_only else team.size)
+    trees = on_every_rank(group, _DOING, lambda: encode(own, "", refer))
+    channel, receivers = Channel(group), range(1 if rank0_only else group.size)
     union: dict[str, Any] = {}
     for owner, tree in enumerate(trees):
 
         def carry(leaf: Any, owner: int = owner) -> Any:
             if not isinstance(leaf, Stored):
                 return leaf
-            if owner == team.rank:
+            if owner == group.rank:
                 for peer in receivers:
                     if peer != owner:
                         channel.send(peer, bytes_of(tensors[leaf.key]), _DOING)
                 return tensors[leaf.key]
-            return _receive(channel, owner, leaf.key) if team.rank in receivers else None
+            return _receive(channel, owner, leaf.key) if group.rank in receivers else None
 
         union.update({key: map_leaves(carry, value) for key, value in decode(tree).items() if key not in union})
     return union

@@ -8,16 +8,16 @@ from typing import Any
 import torch
 
 from shardwise.checkpoint import background, random_state
-from shardwise.checkpoint import manifest as manifests
 from shardwise.checkpoint.entries import check_state, outside_inference_mode
 from shardwise.checkpoint.errors import CheckpointError, DamagedError, Mismatch, MismatchError
+from shardwise.checkpoint.format import manifest as manifests
+from shardwise.checkpoint.format.reader import Block, Reader
+from shardwise.checkpoint.format.values import Json, map_leaves
 from shardwise.checkpoint.matching import Fill, Plan, Restore, Unbuilt
-from shardwise.checkpoint.ranks import on_every_rank, on_first_rank, team_for
-from shardwise.checkpoint.reader import Block, Reader
+from shardwise.checkpoint.ranks import group_for, on_every_rank, on_first_rank
 from shardwise.checkpoint.relay import relay
 from shardwise.checkpoint.storage import Location, open_folder
-from shardwise.checkpoint.values import Json, map_leaves
-from shardwise.comm.team import Team
+from shardwise.comm.group import RankGroup
 from shardwise.errors import ShardwiseError, UsageError
 from shardwise.tensor import pieces
 
@@ -32,19 +32,19 @@ def load(path: Location, state: MutableMapping[str, Any], *, strict: bool = True
     `strict=False` such keys are skipped, and returned as `.missing`, `.unexpected` and `.incompatible`.
     """
     check_state(state)
-    with team_for(state) as team:
-        return load_with(team, path, state, strict)
+    with group_for(state) as group:
+        return load_with(group, path, state, strict)
 
 
-def load_with(team: Team, path: Location, state: MutableMapping[str, Any], strict: bool) -> Mismatch:
+def load_with(group: RankGroup, path: Location, state: MutableMapping[str, Any], strict: bool) -> Mismatch:
     if not isinstance(state, MutableMapping):
         raise UsageError(f"load fills the state in place, so it must be a dict, not a {type(state).__name__}")
     background.wait()
-    with _open(team, path, doing := f"loading the checkpoint {os.fspath(path).rstrip('/')}") as reader:
-        return _Load(team, reader, doing).run(state, strict)
+    with _open(group, path, doing := f"loading the checkpoint {os.fspath(path).rstrip('/')}") as reader:
+        return _Load(group, reader, doing).run(state, strict)
 
 
-def _open(team: Team, path: Location, doing: str) -> Reader:
+def _open(group: RankGroup, path: Location, doing: str) -> Reader:
     """Rank 0's manifest counts. Another rank may see none, or an older one, on a disk of its own."""
     folder, data = open_folder(path), b""
 
@@ -53,18 +53,18 @@ def _open(team: Team, path: Location, doing: str) -> Reader:
         try:
             data = manifests.read(folder)
         except DamagedError:
-            if team.rank == 0:
+            if group.rank == 0:
                 raise
         return manifests.checksum(data)
 
-    if len(set(on_every_rank(team, doing, read))) > 1:
-        data = on_first_rank(team, doing, lambda: data.decode("latin-1")).encode("latin-1")
+    if len(set(on_every_rank(group, doing, read))) > 1:
+        data = on_first_rank(group, doing, lambda: data.decode("latin-1")).encode("latin-1")
     return Reader(path, manifests.parse(data, folder.url(manifests.NAME)))
 
 
 class _Load:
-    def __init__(self, team: Team, reader: Reader, doing: str) -> None:
-        self._team, self._reader, self._doing = team, reader, doing
+    def __init__(self, group: RankGroup, reader: Reader, doing: str) -> None:
+        self._group, self._reader, self._doing = group, reader, doing
         self._restore_random: Callable[[], None] = lambda: None
 
     def run(self, state: MutableMapping[str, Any], strict: bool) -> Mismatch:
@@ -78,20 +78,20 @@ class _Load:
             self._all(self._restore_the_rest)
         except CheckpointError as error:
             raise CheckpointError(f"the state is partly loaded: {error}") from error
-        if self._plan.shared_from_rank0 and self._team.rank == 0:
+        if self._plan.shared_from_rank0 and self._group.rank == 0:
             warnings.warn(
                 f"{', '.join(self._plan.shared_from_rank0)} differed between the {self._reader.manifest.world_size} "
-                f"ranks that saved it. With {self._team.size} now, every rank has rank 0's",
+                f"ranks that saved it. With {self._group.size} now, every rank has rank 0's",
                 stacklevel=4,
             )
         return mismatch
 
     def _all(self, action: Callable[[], Json]) -> list[Json]:
-        return on_every_rank(self._team, self._doing, action)
+        return on_every_rank(self._group, self._doing, action)
 
     def _match(self, state: MutableMapping[str, Any]) -> Json:
         manifest = self._reader.manifest
-        rank = self._team.rank if self._team.size == manifest.world_size else None
+        rank = self._group.rank if self._group.size == manifest.world_size else None
         with outside_inference_mode():
             self._plan = Plan(self._reader, state, rank)
         if rank is not None and manifest.random and self._plan.resumes:
@@ -99,14 +99,14 @@ class _Load:
         return vars(self._plan.mismatch)
 
     def _verify(self) -> None:
-        reader, team = self._reader, self._team
+        reader, group = self._reader, self._group
         fills = self._plan.new_fills + self._plan.live_fills
         needed: set[Block] = {block for key, shard in fills for block in reader.blocks(key, shard.region)}
         # Between them the ranks look at every file, needed or not.
-        files = {block.file for block in needed}.union(range(team.rank, len(reader.manifest.files), team.size))
+        files = {block.file for block in needed}.union(range(group.rank, len(reader.manifest.files), group.size))
         absent = self._all(lambda: reader.absent_files(files))
         if any(absent):
-            relay(team, reader, needed, absent, self._doing)
+            relay(group, reader, needed, absent, self._doing)
         # A disk is read again, from the system's cache. A download is kept.
         self._all(lambda: reader.verify(needed, hold=not reader.folder.local))
 

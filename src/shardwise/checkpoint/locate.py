@@ -1,9 +1,9 @@
 """Open the checkpoint that a person means by a path."""
 
 from shardwise.checkpoint.errors import CheckpointError
-from shardwise.checkpoint.foreign.olmo import is_olmo
-from shardwise.checkpoint.manifest import NAME
-from shardwise.checkpoint.reader import Reader
+from shardwise.checkpoint.format.manifest import NAME
+from shardwise.checkpoint.format.reader import Reader
+from shardwise.checkpoint.interop.olmo import is_olmo
 from shardwise.checkpoint.series import Checkpoints
 from shardwise.checkpoint.storage import open_folder
 

@@ -10,7 +10,9 @@ import torch
 
 from shardwise.checkpoint.entries import UNOWNED, ModelView, OptimizerView, find_entries, kind_of
 from shardwise.checkpoint.errors import Mismatch
-from shardwise.checkpoint.reader import Reader
+from shardwise.checkpoint.format.reader import Reader
+from shardwise.checkpoint.format.tensorfile import bytes_of
+from shardwise.checkpoint.format.values import Stored, children, dtype_name, join, leaves, map_leaves, rebuild
 from shardwise.checkpoint.shards import (
     Shard,
     blank_like,
@@ -21,8 +23,6 @@ from shardwise.checkpoint.shards import (
     replicated_beside,
     shards_of,
 )
-from shardwise.checkpoint.tensorfile import bytes_of
-from shardwise.checkpoint.values import Stored, children, dtype_name, join, leaves, map_leaves, rebuild
 from shardwise.errors import UsageError
 
 Assign = Callable[[Any], None]

@@ -8,12 +8,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from shardwise.checkpoint.errors import CheckpointError
-from shardwise.checkpoint.manifest import Manifest, TensorRecord, checksum
+from shardwise.checkpoint.format.manifest import Manifest, TensorRecord, checksum
+from shardwise.checkpoint.format.regions import Region, tiles
+from shardwise.checkpoint.format.tensorfile import Payload
+from shardwise.checkpoint.format.values import Json, dtype_name, dtype_named, escaped, tensor_keys
 from shardwise.checkpoint.ranks import Peers, on_every_rank
-from shardwise.checkpoint.regions import Region, tiles
 from shardwise.checkpoint.snapshot import Snapshot
-from shardwise.checkpoint.tensorfile import Payload
-from shardwise.checkpoint.values import Json, dtype_name, dtype_named, escaped, tensor_keys
 from shardwise.errors import UsageError
 
 Duties = list[tuple[str, Region]]

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardwise.checkpoint.tensorfile import bytes_of
-from shardwise.checkpoint.values import Json, decode, encode
+from shardwise.checkpoint.format.tensorfile import bytes_of
+from shardwise.checkpoint.format.values import Json, decode, encode
 
 
 def capture() -> Json:

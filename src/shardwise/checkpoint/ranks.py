@@ -11,10 +11,10 @@ import torch.distributed as dist
 
 from shardwise.checkpoint.entries import find_entries, kind_of
 from shardwise.checkpoint.errors import CheckpointError, DamagedError, MismatchError
+from shardwise.checkpoint.format.values import Json, leaves
 from shardwise.checkpoint.shards import is_dtensor
-from shardwise.checkpoint.values import Json, leaves
-from shardwise.comm.team import Team
-from shardwise.comm.wire import private_gloo
+from shardwise.comm.control.channel import private_gloo
+from shardwise.comm.group import RankGroup
 from shardwise.errors import RankError, ShardwiseError, UnsupportedError, UsageError
 from shardwise.tensor import ShardedTensor, pieces
 
@@ -39,9 +39,9 @@ def stage_ranks(module: torch.nn.Module) -> tuple[int, ...] | None:
     return next((tuple(ranks) for ranks in spans if ranks is not None), None)
 
 
-def team_for(state: Any) -> AbstractContextManager[Team]:
+def group_for(state: Any) -> AbstractContextManager[RankGroup]:
     """All ranks, unless everything that is split in this state is split over the same smaller set."""
-    return Team.join(ranks_of(state))
+    return RankGroup.join(ranks_of(state))
 
 
 def ranks_of(state: Any) -> tuple[int, ...] | None:
@@ -51,7 +51,7 @@ def ranks_of(state: Any) -> tuple[int, ...] | None:
         tensors = list(_tensors(state, list(entries)))
         if any(map(is_dtensor, tensors)):
             return None
-        spans = {tuple(pieces.team_of(tensor).ranks) for tensor in tensors if isinstance(tensor, ShardedTensor)}
+        spans = {tuple(pieces.group_of(tensor).ranks) for tensor in tensors if isinstance(tensor, ShardedTensor)}
     return spans.pop() if len(spans) == 1 else None
 
 
@@ -89,15 +89,15 @@ def on_first_rank(peers: Peers, doing: str, action: Callable[[], Json]) -> Json:
 
 
 class Channel:
-    """A line between a team's ranks that carries bytes, and that any one thread may use. Every rank makes it."""
+    """A line between a group's ranks that carries bytes, and that any one thread may use. Every rank makes it."""
 
-    def __init__(self, team: Team) -> None:
-        self.rank, self.size, self.ranks = team.rank, team.size, team.ranks
+    def __init__(self, group: RankGroup) -> None:
+        self.rank, self.size, self.ranks = group.rank, group.size, group.ranks
         self.broken = False
-        self._timeout = timedelta(seconds=team.watch.timeout)
+        self._timeout = timedelta(seconds=group.watchdog.timeout)
         if self.size > 1:
-            number = on_first_rank(team, "opening a channel", lambda: team.store.add("channels", 1))
-            self._group = private_gloo(dist.PrefixStore(f"channel{number}", team.store), self.rank, self.size)
+            number = on_first_rank(group, "opening a channel", lambda: group.store.add("channels", 1))
+            self._group = private_gloo(dist.PrefixStore(f"channel{number}", group.store), self.rank, self.size)
 
     def send(self, peer: int, data: bytes | memoryview, doing: str) -> None:
         for part in filter(None, (len(data).to_bytes(8, "little"), data)):
@@ -108,7 +108,7 @@ class Channel:
         return self._transfer(self._group.recv, peer, bytearray(size), doing) if size else bytearray()
 
     def share(self, label: str, value: Any) -> list[Any]:
-        """As `Team.share`, by way of rank 0."""
+        """As `RankGroup.share`, by way of rank 0."""
         return self._exchange(label, value, to_all=True)
 
     def gather(self, label: str, value: Any) -> list[Any]:

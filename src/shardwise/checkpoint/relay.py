@@ -1,23 +1,23 @@
 """Where ranks share no disk, pass each rank the blocks that lie on another's."""
 
 from shardwise.checkpoint.errors import CheckpointError
+from shardwise.checkpoint.format.reader import Block, Reader
 from shardwise.checkpoint.ranks import Channel, on_every_rank
-from shardwise.checkpoint.reader import Block, Reader
-from shardwise.comm.team import Team
+from shardwise.comm.group import RankGroup
 
 
-def relay(team: Team, reader: Reader, needed: set[Block], absent: list[list[int]], doing: str) -> None:
+def relay(group: RankGroup, reader: Reader, needed: set[Block], absent: list[list[int]], doing: str) -> None:
     """`absent` lists the files that each rank looked for in vain. Raises if no rank has one of them."""
     sought = sorted({file for files in absent for file in files})
-    unseen = on_every_rank(team, doing, lambda: reader.absent_files(sought))
+    unseen = on_every_rank(group, doing, lambda: reader.absent_files(sought))
     holders = {}
     for file in sought:
         if not (ranks := [rank for rank, files in enumerate(unseen) if file not in files]):
             raise reader.missing(file)
         holders[file] = ranks[0]
-    wants = team.share(doing, sorted(block for block in needed if block.file in unseen[team.rank]))
-    channel = Channel(team)
-    on_every_rank(team, doing, lambda: _exchange(channel, reader, wants, holders, doing))
+    wants = group.share(doing, sorted(block for block in needed if block.file in unseen[group.rank]))
+    channel = Channel(group)
+    on_every_rank(group, doing, lambda: _exchange(channel, reader, wants, holders, doing))
 
 
 def _exchange(channel: Channel, reader: Reader, wants: list[list[Block]], holders: dict[int, int], doing: str) -> None:

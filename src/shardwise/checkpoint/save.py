@@ -22,16 +22,16 @@ from shardwise import _torch
 from shardwise.checkpoint import background
 from shardwise.checkpoint.entries import check_state
 from shardwise.checkpoint.errors import CheckpointError
-from shardwise.checkpoint.manifest import NAME, File, Manifest, Piece, checksum, data_name, is_ours
+from shardwise.checkpoint.format.manifest import NAME, File, Manifest, Piece, checksum, data_name, is_ours
+from shardwise.checkpoint.format.reader import Reader
+from shardwise.checkpoint.format.tensorfile import Payload, write_pieces
+from shardwise.checkpoint.format.values import Json
 from shardwise.checkpoint.merge import agree
-from shardwise.checkpoint.ranks import Peers, on_every_rank, team_for
-from shardwise.checkpoint.reader import Reader
+from shardwise.checkpoint.ranks import Peers, group_for, on_every_rank
 from shardwise.checkpoint.snapshot import take_snapshot
 from shardwise.checkpoint.storage import Folder, Location, open_folder
-from shardwise.checkpoint.tensorfile import Payload, write_pieces
-from shardwise.checkpoint.values import Json
-from shardwise.comm.activity import name_ranks
-from shardwise.comm.team import Team
+from shardwise.comm.control.activity import name_ranks
+from shardwise.comm.group import RankGroup
 from shardwise.errors import ShardwiseError
 
 AfterCommit = Callable[[Peers, "Job"], None]  # called on every rank
@@ -53,27 +53,27 @@ def save_then(path: Location, state: Mapping[str, Any], wait: bool, after: After
     check_state(state)
     folder = open_folder(path)
     doing = f"saving a checkpoint to {os.fspath(path).rstrip('/')}{'' if wait else ' in the background'}"
-    with team_for(state) as team:
-        shared = _may_be_shared(team, folder)
-        broken = on_every_rank(team, doing, partial(background.finish_with, team))
-        snapshot = take_snapshot(team, doing, state)
+    with group_for(state) as group:
+        shared = _may_be_shared(group, folder)
+        broken = on_every_rank(group, doing, partial(background.finish_with, group))
+        snapshot = take_snapshot(group, doing, state)
 
         def write(peers: Peers) -> None:
             Job(folder, doing, *agree(peers, doing, snapshot), after, shared).run(peers)
 
         if wait:
-            write(team)
+            write(group)
             return None
-        channel = background.channel_for(team, renew=any(broken))
+        channel = background.channel_for(group, renew=any(broken))
     return background.copy_and_start(channel, doing, [held.shards for held in snapshot.tensors.values()], write)
 
 
-def _may_be_shared(team: Team, folder: Folder) -> bool:
+def _may_be_shared(group: RankGroup, folder: Folder) -> bool:
     """Whether the job has other ranks, which may be saving here too. If some have done so, warn."""
-    if not dist.is_initialized() or team.size == dist.get_world_size():
+    if not dist.is_initialized() or group.size == dist.get_world_size():
         return False
-    if team.rank == 0:
-        key, mine = f"shardwise/saved/{checksum(os.fsencode(folder.location))}", name_ranks(team.ranks)
+    if group.rank == 0:
+        key, mine = f"shardwise/saved/{checksum(os.fsencode(folder.location))}", name_ranks(group.ranks)
         if (first := _torch.default_store().compare_set(key, "", mine).decode()) != mine:
             warnings.warn(
                 f"{first} and {mine} both save to {folder}, which keeps only the last to finish. "

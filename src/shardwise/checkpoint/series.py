@@ -12,9 +12,9 @@ from typing import Any
 from shardwise.checkpoint import background
 from shardwise.checkpoint.entries import check_state
 from shardwise.checkpoint.errors import CheckpointError, DamagedError
+from shardwise.checkpoint.format.manifest import NAME, is_ours
 from shardwise.checkpoint.load import load_with
-from shardwise.checkpoint.manifest import NAME, is_ours
-from shardwise.checkpoint.ranks import Peers, on_every_rank, on_first_rank, team_for
+from shardwise.checkpoint.ranks import Peers, group_for, on_every_rank, on_first_rank
 from shardwise.checkpoint.save import Job, save_then
 from shardwise.checkpoint.storage import Location, open_folder
 from shardwise.errors import UsageError
@@ -57,12 +57,12 @@ class Checkpoints:
         """
         check_state(state)
         background.wait()
-        with team_for(state) as team:
-            steps: list[int] = on_first_rank(team, f"resuming from {self._root}", self.steps)
+        with group_for(state) as group:
+            steps: list[int] = on_first_rank(group, f"resuming from {self._root}", self.steps)
             problems = []
             for step in reversed(steps):
                 try:
-                    mismatch = load_with(team, self.path(step), state, strict)
+                    mismatch = load_with(group, self.path(step), state, strict)
                 except DamagedError as error:
                     self._damaged.add(step)
                     problems.append(f"step {step}: {error}")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from shardwise import _torch
-from shardwise.checkpoint.regions import Box, Region, region_in
+from shardwise.checkpoint.format.regions import Box, Region, region_in
 from shardwise.comm.device import is_accelerator
 from shardwise.errors import UsageError
 from shardwise.tensor import ShardedTensor, pieces

@@ -8,15 +8,15 @@ import torch
 from torch import nn
 
 from shardwise.checkpoint import random_state
-from shardwise.checkpoint.bundles import stored_bundles
 from shardwise.checkpoint.entries import ModelView, OptimizerView, find_entries, kind_of, unwrap
-from shardwise.checkpoint.manifest import checksum
+from shardwise.checkpoint.format.manifest import checksum
+from shardwise.checkpoint.format.regions import Region
+from shardwise.checkpoint.format.tensorfile import bytes_of
+from shardwise.checkpoint.format.values import Json, dtype_name, encode, escaped, tensor_keys
+from shardwise.checkpoint.interop.bundles import stored_bundles
 from shardwise.checkpoint.ranks import on_every_rank
-from shardwise.checkpoint.regions import Region
 from shardwise.checkpoint.shards import check_storable, identity, is_distributed, local_part, shards_of
-from shardwise.checkpoint.tensorfile import bytes_of
-from shardwise.checkpoint.values import Json, dtype_name, encode, escaped, tensor_keys
-from shardwise.comm.team import Team
+from shardwise.comm.group import RankGroup
 from shardwise.errors import UsageError
 from shardwise.tensor import ShardedTensor, pieces
 
@@ -42,25 +42,25 @@ class Snapshot(NamedTuple):
     tensors: dict[str, Held]
 
 
-def take_snapshot(team: Team, doing: str, state: Mapping[str, Any]) -> Snapshot:
+def take_snapshot(group: RankGroup, doing: str, state: Mapping[str, Any]) -> Snapshot:
     """Every rank calls this. A shard that several have is left to the lowest, so that the others need not copy it."""
     survey: _Survey
     snapshot: Snapshot
 
     def look() -> Json:
         nonlocal survey
-        survey = _Survey(state, first_rank=team.rank == 0)
+        survey = _Survey(state, first_rank=group.rank == 0)
         return survey.outline()
 
     def claim() -> Json:
         nonlocal snapshot
-        snapshot = survey.snapshot(team, doing)
+        snapshot = survey.snapshot(group, doing)
         return _claims(snapshot)
 
-    _check_agreement(on_every_rank(team, doing, look))
-    claims = on_every_rank(team, doing, claim)
-    first = {name: content for theirs in reversed(claims[: team.rank]) for name, content in theirs.items()}
-    if taken := {name for name, content in claims[team.rank].items() if first.get(name) == content}:
+    _check_agreement(on_every_rank(group, doing, look))
+    claims = on_every_rank(group, doing, claim)
+    first = {name: content for theirs in reversed(claims[: group.rank]) for name, content in theirs.items()}
+    if taken := {name for name, content in claims[group.rank].items() if first.get(name) == content}:
         for key, held in snapshot.tensors.items():
             for region in [region for region in held.shards if _name(key, region) in taken]:
                 del held.shards[region]
@@ -100,7 +100,7 @@ class _Survey:
         self._held: dict[str, Held] = {}
         self._others: dict[str, torch.Tensor] = {}  # Whether one may differ by rank is known only at the end.
         self._may_differ: set[str] = set()
-        self._teams: dict[Team, ShardedTensor] = {}
+        self._groups: dict[RankGroup, ShardedTensor] = {}
         self._keys: dict[Hashable, str] = {}
         self._aliases: list[torch.Tensor] = []  # Kept alive, or their identities could be reused.
         # Models go first, so that a weight is stored under its model's name wherever else it appears.
@@ -112,9 +112,9 @@ class _Survey:
         entries = [f"{path} ({entry['kind']})" for path, entry in self._entries.items()]
         return sorted([*entries, *(self._state.keys() - self._entries.keys())])
 
-    def snapshot(self, met: Team, doing: str) -> Snapshot:
-        """The ranks of `met` have just met, so their gradients are delivered. Other teams meet here."""
-        with pieces.together(doing, [one for team, one in self._teams.items() if team is not met], edits=False):
+    def snapshot(self, met: RankGroup, doing: str) -> Snapshot:
+        """The ranks of `met` have just met, so their gradients are delivered. Other groups meet here."""
+        with pieces.together(doing, [one for group, one in self._groups.items() if group is not met], edits=False):
             for key, tensor in self._others.items():
                 split = is_distributed(tensor)
                 digest = checksum(bytes_of(tensor)) if not split and key in self._may_differ else None
@@ -166,7 +166,7 @@ class _Survey:
         held = Held(tensor.dtype, tensor.shape, True, None, shards)
         key = self._key(tensor, (piece.identity, held.shape, held.dtype), path)
         self._held.setdefault(key, held)
-        self._teams[pieces.team_of(tensor)] = tensor
+        self._groups[pieces.group_of(tensor)] = tensor
         return key
 
     def _other(self, tensor: torch.Tensor, path: str, in_model: bool) -> str:
@@ -174,7 +174,7 @@ class _Survey:
         if isinstance(tensor, ShardedTensor):  # A view that reorders or drops elements.
             tensor = tensor.full()
         elif isinstance(part := local_part(tensor), ShardedTensor):
-            self._teams[pieces.team_of(part)] = part
+            self._groups[pieces.group_of(part)] = part
         # A model's buffer is rank 0's, but an object that holds it too gets each rank's own back.
         is_buffer = in_model and not isinstance(tensor, nn.Parameter) and not is_distributed(tensor)
         key = self._key(tensor, (identity(tensor), is_buffer), path)

@@ -3,9 +3,9 @@
 import reprlib
 from typing import Any
 
+from shardwise.checkpoint.format.manifest import VERSION, Manifest
+from shardwise.checkpoint.format.values import Stored, dtype_name, join, leaves
 from shardwise.checkpoint.locate import open_checkpoint
-from shardwise.checkpoint.manifest import VERSION, Manifest
-from shardwise.checkpoint.values import Stored, dtype_name, join, leaves
 
 
 def summarize(path: str) -> dict[str, Any]:

@@ -13,10 +13,10 @@ def convert(
     output: Annotated[str, typer.Argument(help="The folder to write.")],
 ) -> None:
     """Convert PyTorch's or OLMo-core's checkpoint to Shardwise's, or Shardwise's to PyTorch's."""
-    from shardwise.checkpoint.foreign import dcp, olmo
-    from shardwise.checkpoint.foreign.rewrite import write_checkpoint
+    from shardwise.checkpoint.format.manifest import NAME
+    from shardwise.checkpoint.interop import dcp, olmo
+    from shardwise.checkpoint.interop.rewrite import write_checkpoint
     from shardwise.checkpoint.locate import open_checkpoint
-    from shardwise.checkpoint.manifest import NAME
     from shardwise.checkpoint.storage import open_folder
 
     folder, target = open_folder(source), open_folder(output)

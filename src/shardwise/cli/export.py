@@ -22,9 +22,9 @@ def export(
     if dtype not in (None, *_DTYPES, *_DTYPES.values()):
         raise typer.BadParameter(f"{dtype!r} is none of {', '.join(_DTYPES)}", param_hint="--dtype")
 
-    from shardwise.checkpoint.export import export_checkpoint
+    from shardwise.checkpoint.format.values import dtype_named
+    from shardwise.checkpoint.interop.export import export_checkpoint
     from shardwise.checkpoint.locate import open_checkpoint
-    from shardwise.checkpoint.values import dtype_named
 
     cast = dtype_named(_DTYPES.get(dtype, dtype)) if dtype else None
     with open_checkpoint(checkpoint) as reader:

@@ -1,4 +1,4 @@
-"""What differs between the CPU and accelerators, apart from lanes: which device is a rank's, and its memory."""
+"""What differs between the CPU and accelerators, apart from streams: which device is a rank's, and its memory."""
 
 import ctypes
 import mmap

@@ -1,66 +1,97 @@
-"""From the user's `mesh=` to a table of ranks."""
+"""A group's ranks as a table: each row holds one copy of the model, cut into one shard a column."""
 
-from typing import Literal, NamedTuple
+from collections.abc import Callable
+from typing import cast
 
+import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh
 
-from shardwise.comm.device import host_name
-from shardwise.comm.team import Team
-from shardwise.errors import UsageError
+from shardwise.comm import communicator
+from shardwise.comm.group import RankGroup
+from shardwise.comm.stream import CommStream, Job, Work, make_comm_stream
 
-Mesh = DeviceMesh | dist.ProcessGroup | Literal["hybrid"] | None
-
-SHARD_AXES = ("shard", "fsdp")
-REPLICATE_AXIS = "replicate"
+_POLL_SECONDS = 0.0001
 
 
-class DataRanks(NamedTuple):
-    """The global ranks that train one model on different data. Each run of `shards` ranks holds one copy."""
+class Mesh:
+    def __init__(self, group: RankGroup, shards: int, device: torch.device) -> None:
+        self.group, self.shards, self.device = group, shards, device
+        self.replica, self.index = divmod(group.rank, shards)
+        self.row = range(self.replica * shards, (self.replica + 1) * shards)  # positions in the group
+        self.across_shards = self._communicator(f"row {self.replica}", self.row)
+        self.across_replicas = self._communicator(f"column {self.index}", range(self.index, group.size, shards))
+        # One stream for all models, because every rank must launch all its collectives in one order.
+        if device not in group.resources:
+            group.resources[device] = comm_stream = make_comm_stream(device, group.size, group.control.changed)
+            group.fallback.listeners.add(comm_stream)
+        self.comm_stream = cast(CommStream, group.resources[device])
+        self.user_streams = self.comm_stream.user_streams
 
-    ranks: tuple[int, ...]
-    shards: int
+    @classmethod
+    def of(cls, group: RankGroup, shards: int, device: torch.device) -> "Mesh":
+        """Every rank calls this. Models with the same mesh get the same object."""
+        if (shards, device) not in group.resources:
+            group.resources[shards, device] = cls(group, shards, device)
+        return cast(Mesh, group.resources[shards, device])
 
+    def wait(
+        self, work: Work, doing: str, give_up: Callable[[float], bool] | None = None, *, on_host: bool = False
+    ) -> bool:
+        """On an accelerator only the current stream waits, and so cannot give up, unless `on_host`."""
+        watchdog = self.group.watchdog
+        if on_host and work.event is not None:
+            if not watchdog.wait(work.has_ended, doing, give_up, poll=_POLL_SECONDS):
+                return False
+        elif not work.done and not watchdog.wait(lambda: work.done, doing, give_up):
+            return False
+        if work.error is not None:
+            watchdog.fail_after(work.error, doing)
+        work.order_before_current_stream()
+        return True
 
-def data_ranks(mesh: Mesh, timeout: float | None = None) -> DataRanks:
-    world = dist.get_world_size()
-    if mesh is None:
-        return DataRanks(tuple(range(world)), world)
-    if isinstance(mesh, DeviceMesh):
-        return _from_device_mesh(mesh)
-    if isinstance(mesh, dist.ProcessGroup):
-        ranks = tuple(dist.get_process_group_ranks(mesh))
-        return DataRanks(ranks, len(ranks))
-    if mesh == "hybrid":
-        return _by_host(timeout)
-    if mesh == dist.GroupMember.NON_GROUP_MEMBER:
-        raise UsageError(f"rank {dist.get_rank()} is not in the group given as mesh=: only its members may call shard")
-    raise UsageError(f'mesh={mesh!r}: expected a DeviceMesh, a ProcessGroup or "hybrid"')
+    def await_copies_to_host(self, doing: str) -> None:
+        """Wait until the current stream has ended, and with it any copy that was made with `non_blocking`."""
+        event = torch.accelerator.current_stream(self.device).record_event()
+        self.wait(Work(done=True, event=event), doing, on_host=True)
 
+    def run(self, job: Job, doing: str) -> None:
+        """Make collectives that every rank is known to be making."""
+        self.wait(self.comm_stream.submit(job), doing)
 
-def _from_device_mesh(mesh: DeviceMesh) -> DataRanks:
-    names = mesh.mesh_dim_names or ()
-    shard_axes = [axis for axis, name in enumerate(names) if name in SHARD_AXES]
-    replicate_axes = [axis for axis, name in enumerate(names) if name == REPLICATE_AXIS]
-    if mesh.ndim == 1 and not replicate_axes:
-        shard_axes = [0]
-    if len(shard_axes) > 1 or not (shard_axes or replicate_axes):
-        raise UsageError(
-            f'the mesh has axes {names or "without names"}: name one "shard" (or "fsdp"), and at most one "replicate"'
+    def broadcast(self, tensor: torch.Tensor, doing: str) -> torch.Tensor:
+        """The first rank's `tensor`, contiguous and on the device. It is overwritten if it already is both."""
+        tensor = tensor.to(self.device).contiguous()
+
+        def job() -> None:
+            if self.replica == 0:
+                self.across_shards.broadcast(tensor)
+            self.across_replicas.broadcast(tensor)
+
+        self.run(job, doing)
+        return tensor
+
+    def exchange(self, mine: torch.Tensor, doing: str) -> torch.Tensor:
+        """Stack the small tensor that each shard gives. Combining them locally gives every rank the same bits."""
+        flat = mine.reshape(-1).to(self.device)
+        stacked = flat.new_empty(self.shards * flat.numel())
+        self.run(lambda: self.across_shards.all_gather(stacked, flat), doing)
+        return stacked.view(self.shards, *mine.shape).to(mine.device)
+
+    def drain(self) -> None:
+        """After a fault the stream's work may never end."""
+        if self.group.watchdog.fault is None:
+            self.comm_stream.drain()
+
+    def close(self) -> None:
+        self.drain()
+
+    def _communicator(self, name: str, members: range) -> communicator.Communicator:
+        group = self.group
+        store = dist.PrefixStore(f"{self.shards} shards on {self.device.type}/{name}", group.store)
+        ranks = [group.ranks[member] for member in members]
+        opened = communicator.open_communicator(
+            store, ranks, group.ranks[group.rank], self.device, group.watchdog.timeout
         )
-    table = mesh.mesh
-    if not (found := (table == dist.get_rank()).nonzero().tolist()):
-        raise UsageError(f"rank {dist.get_rank()} is not in the mesh: only its members may call shard")
-    data_axes = replicate_axes + shard_axes
-    other_axes = [axis for axis in range(mesh.ndim) if axis not in data_axes]
-    table = table.permute(other_axes + data_axes)[tuple(found[0][axis] for axis in other_axes)]
-    return DataRanks(tuple(table.flatten().tolist()), table.shape[-1] if shard_axes else 1)
-
-
-def _by_host(timeout: float | None) -> DataRanks:
-    with Team.join(timeout=timeout) as team:
-        hosts = team.share("finding each rank's host", host_name())
-    rows = [[rank for rank, host in enumerate(hosts) if host == name] for name in dict.fromkeys(hosts)]
-    if len({len(row) for row in rows}) > 1:
-        raise UsageError(f'mesh="hybrid" needs as many ranks on each host, but they have {[len(row) for row in rows]}')
-    return DataRanks(tuple(rank for row in rows for rank in row), len(rows[0]))
+        if opened.group is not None:
+            group.backends.append(communicator.Backend(opened.group, self.device))
+        return opened

@@ -20,7 +20,7 @@ import torch.distributed as dist
 import xxhash
 
 from shardwise import _torch
-from shardwise.comm.roll_call import roll_call
+from shardwise.comm.control.rendezvous import rendezvous
 from shardwise.errors import RankError, ShardwiseError
 
 SETTING = "GLOO_SOCKET_IFNAME"
@@ -58,7 +58,7 @@ def connect_hosts(store: dist.Store, members: tuple[int, ...], me: int, hosts: S
         return
 
     def share(value: Any) -> list[Any]:
-        return roll_call(store, members, me, timeout, value)[1]
+        return rendezvous(store, members, me, timeout, value)[1]
 
     # The rendezvous has worked, so its route does. Its own host takes the route back to another.
     outward = _address_towards(_store_host(store))

@@ -4,8 +4,8 @@ On the CPU the first touch of fresh memory costs several times a copy, and on an
 while another stream uses it. A buffer is leased for as long as any tensor views it, so autograd or the user may keep
 one: the pool then simply allocates another.
 
-A lane runs its jobs in order, so a buffer that only the lane still holds is as good as free for its next job. That
-keeps the size of a pool from depending on how far the lane has come.
+A stream runs its jobs in order, so a buffer that only the stream still holds is as good as free for its next job. That
+keeps the size of a pool from depending on how far the stream has come.
 
 Between steps a pool gives up the buffers that it has not needed for a while. An accelerator's allocator has a cache of
 its own, so there all of them go: the optimizer can use the room, and `empty_cache` can reach it.
@@ -27,11 +27,11 @@ IDLE_STEPS_ON_CPU = 16
 class _Buffer:
     memory: torch.Tensor
     holders_when_free: int
-    left_to_lane: bool = False
+    left_to_stream: bool = False
     idle_steps: int = 0
 
-    def is_free(self, for_lane: bool) -> bool:
-        return (for_lane and self.left_to_lane) or _torch.storage_holders(self.memory) == self.holders_when_free
+    def is_free(self, for_stream: bool) -> bool:
+        return (for_stream and self.left_to_stream) or _torch.storage_holders(self.memory) == self.holders_when_free
 
 
 class Pool:
@@ -46,7 +46,7 @@ class Pool:
     def on(cls, device: torch.device) -> "Pool":
         return cls(lambda nbytes: torch.empty(nbytes, dtype=torch.uint8, device=device))
 
-    def lease(self, numel: int, dtype: torch.dtype, *, for_lane: bool = False) -> torch.Tensor:
+    def lease(self, numel: int, dtype: torch.dtype, *, for_stream: bool = False) -> torch.Tensor:
         """An uninitialised 1-D tensor that begins at the start of its storage.
 
         `for_lane` promises that nothing touches it before a job that has yet to be submitted.
@@ -54,37 +54,37 @@ class Pool:
         nbytes = numel * dtype.itemsize
         # What is made under inference_mode could not be written outside it.
         with self._lock, torch.inference_mode(False):
-            buffer = self._free_buffer(nbytes, for_lane)
-            buffer.left_to_lane, buffer.idle_steps = False, 0
+            buffer = self._free_buffer(nbytes, for_stream)
+            buffer.left_to_stream, buffer.idle_steps = False, 0
             return buffer.memory[:nbytes].view(dtype)
 
-    def leave_to_lane(self, leased: torch.Tensor) -> None:
-        """Nothing but a job on the lane will use `leased` again."""
+    def leave_to_stream(self, leased: torch.Tensor) -> None:
+        """Nothing but a job on the stream will use `leased` again."""
         storage = _torch.storage_id(leased)
         with self._lock:
-            next(b for b in self._buffers if _torch.storage_id(b.memory) == storage).left_to_lane = True
+            next(b for b in self._buffers if _torch.storage_id(b.memory) == storage).left_to_stream = True
 
-    def lend_to_lane(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
+    def lend_to_stream(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
         """Room that only the next job will use."""
-        self.leave_to_lane(room := self.lease(numel, dtype, for_lane=True))
+        self.leave_to_stream(room := self.lease(numel, dtype, for_stream=True))
         return room
 
     def shrink(self, stream: torch.Stream | None) -> None:
-        """Call this once a step, when the lane is idle. `stream` has waited for all work on the buffers."""
+        """Call this once a step, when the stream is idle. `stream` has waited for all work on the buffers."""
         patience = IDLE_STEPS_ON_CPU if stream is None else 0
         with self._lock:
             kept = []
             for buffer in self._buffers:
                 buffer.idle_steps += 1
-                if buffer.idle_steps <= patience or not buffer.is_free(for_lane=False):
+                if buffer.idle_steps <= patience or not buffer.is_free(for_stream=False):
                     kept.append(buffer)
                 elif stream is not None:
                     buffer.memory.record_stream(stream)
             self._buffers = kept
 
-    def _free_buffer(self, nbytes: int, for_lane: bool) -> _Buffer:
+    def _free_buffer(self, nbytes: int, for_stream: bool) -> _Buffer:
         for buffer in self._buffers:
-            if nbytes <= buffer.memory.numel() <= LOOSEST_FIT * nbytes and buffer.is_free(for_lane):
+            if nbytes <= buffer.memory.numel() <= LOOSEST_FIT * nbytes and buffer.is_free(for_stream):
                 return buffer
         memory = self._allocate(nbytes)
         memory.untyped_storage()  # The first such call adds a holder for good, so it must come before the count.

@@ -18,10 +18,10 @@ from typing import Any
 import torch
 
 from shardwise import _torch
-from shardwise.comm.channel import accumulate_all
-from shardwise.comm.grid import Grid
-from shardwise.comm.lane import Ticket
+from shardwise.comm.communicator import accumulate_all
+from shardwise.comm.mesh import Mesh
 from shardwise.comm.pool import Pool
+from shardwise.comm.stream import Work
 from shardwise.comm.transport import Allocator, Flat, Transport
 from shardwise.errors import UsageError
 from shardwise.layout import FlatLayout
@@ -55,63 +55,67 @@ def _host() -> str:
 class SharedMemory(Transport):
     name = "shared_memory"
 
-    def __init__(self, grid: Grid, pids: list[int], epochs: list[torch.Tensor]) -> None:
-        super().__init__(grid)
+    def __init__(self, mesh: Mesh, pids: list[int], write_versions: list[torch.Tensor]) -> None:
+        super().__init__(mesh)
         self._pids = pids
-        self._epochs = [epoch.view(torch.int64).numpy() for epoch in epochs]  # each rank's count of finished writes
-        self._seen_epoch = -1
+        self._write_versions = [
+            write_version.view(torch.int64).numpy() for write_version in write_versions
+        ]  # each rank's count of finished writes
+        self._seen_version = -1
         self._descriptors: dict[int, tuple[int, int]] = {}  # of this rank's gradient buffers, by storage
         self._mapped: dict[tuple[int, int], torch.Tensor] = {}
         self.gradient_pool = Pool(_gradient_allocator(self._descriptors))
         weakref.finalize(self, _close_all, self._descriptors)
-        self.begin_epoch(grid.team.mailbox.epoch)
-        grid.team.mailbox.listeners.add(self)
+        self.on_write(mesh.group.fallback.write_version)
+        mesh.group.fallback.listeners.add(self)
 
     def allocate(self, layout: FlatLayout, dtype: torch.dtype, keep_whole: bool, elsewhere: Allocator | None) -> Flat:
-        grid, nbytes = self.grid, layout.numel * dtype.itemsize
-        created = _create(nbytes) if grid.index == 0 else -1
+        mesh, nbytes = self.mesh, layout.numel * dtype.itemsize
+        created = _create(nbytes) if mesh.index == 0 else -1
         try:
-            descriptor = int(grid.exchange(torch.tensor(created, device="cpu"), "sharing weights")[0])
+            descriptor = int(mesh.exchange(torch.tensor(created, device="cpu"), "sharing weights")[0])
             writable = _map(self._pids[0], descriptor, nbytes).view(dtype)
             readable = _map(self._pids[0], descriptor, nbytes, shared=False).view(dtype)
-            grid.exchange(torch.tensor(0, device="cpu"), "sharing weights")  # Everyone has mapped it.
+            mesh.exchange(torch.tensor(0, device="cpu"), "sharing weights")  # Everyone has mapped it.
         finally:
             if created >= 0:
                 os.close(created)
-        return Flat(writable.view(grid.shards, -1)[grid.index], readable, always_current=True)
+        return Flat(writable.view(mesh.shards, -1)[mesh.index], readable, always_current=True)
 
     def _private_pools(self) -> list[Pool]:
         return [self.gather_pool, self.scratch_pool]  # The other ranks have mapped the gradient buffers.
 
     def await_writes(self) -> None:
-        team = self.grid.team
-        if (epoch := team.mailbox.epoch) != self._seen_epoch:
+        group = self.mesh.group
+        if (write_version := group.fallback.write_version) != self._seen_version:
             doing = "waiting for the other ranks to finish a write"
-            team.watch.wait(lambda: all(done[0] >= epoch for done in self._epochs), doing, poll=_POLL_SECONDS)
-            self._seen_epoch = epoch
+            group.watchdog.wait(
+                lambda: all(done[0] >= write_version for done in self._write_versions), doing, poll=_POLL_SECONDS
+            )
+            self._seen_version = write_version
 
     def undo_stray_writes(self, flat: Flat) -> None:
         assert flat.whole is not None
         _torch.advise_memory(flat.whole, mmap.MADV_DONTNEED)
 
-    def reduce(self, total: torch.Tensor, gradients: torch.Tensor | None, dtype: torch.dtype, add: bool) -> Ticket:
-        return self.grid.lane.submit(lambda: self._sum_slices(total, gradients, dtype, add))
+    def reduce(self, total: torch.Tensor, gradients: torch.Tensor | None, dtype: torch.dtype, add: bool) -> Work:
+        return self.mesh.comm_stream.submit(lambda: self._sum_slices(total, gradients, dtype, add))
 
     def _sum_slices(self, total: torch.Tensor, gradients: torch.Tensor | None, dtype: torch.dtype, add: bool) -> None:
-        grid = self.grid
+        mesh = self.mesh
         mine = (-1, 0) if gradients is None else self._descriptors[_torch.storage_id(gradients)]
         parts = []
         for rank, (descriptor, nbytes) in enumerate(self._swap(mine)):
             if descriptor >= 0:
-                buffer = gradients if rank == grid.index else self._peer_buffer(rank, descriptor, nbytes).view(dtype)
+                buffer = gradients if rank == mesh.index else self._peer_buffer(rank, descriptor, nbytes).view(dtype)
                 assert buffer is not None
-                parts.append(buffer[grid.index * total.numel() : (grid.index + 1) * total.numel()])
+                parts.append(buffer[mesh.index * total.numel() : (mesh.index + 1) * total.numel()])
         accumulate_all(total, parts, add)
         self._swap(mine)  # Everyone has finished reading, so the buffer may be used again.
 
     def _swap(self, mine: tuple[int, int]) -> list[list[int]]:
-        everyone = torch.tensor(mine * self.grid.shards, device="cpu")
-        self.grid.across_shards.gather_spans(everyone, [(2 * rank, 2 * rank + 2) for rank in range(self.grid.shards)])
+        everyone = torch.tensor(mine * self.mesh.shards, device="cpu")
+        self.mesh.across_shards.gather_spans(everyone, [(2 * rank, 2 * rank + 2) for rank in range(self.mesh.shards)])
         return everyone.view(-1, 2).tolist()
 
     def _peer_buffer(self, rank: int, descriptor: int, nbytes: int) -> torch.Tensor:
@@ -119,8 +123,8 @@ class SharedMemory(Transport):
             self._mapped[rank, descriptor] = _map(self._pids[rank], descriptor, nbytes)
         return self._mapped[rank, descriptor]
 
-    def begin_epoch(self, epoch: int) -> None:
-        self._epochs[self.grid.index][0] = epoch
+    def on_write(self, write_version: int) -> None:
+        self._write_versions[self.mesh.index][0] = write_version
 
 
 def _gradient_allocator(descriptors: dict[int, tuple[int, int]]) -> Callable[[int], torch.Tensor]:
@@ -138,25 +142,25 @@ def _close_all(descriptors: dict[int, tuple[int, int]]) -> None:
         os.close(descriptor)
 
 
-def choose_transport(name: str, grid: Grid, largest_buffer: int) -> Transport:
+def choose_transport(name: str, mesh: Mesh, largest_buffer: int) -> Transport:
     """Every rank calls this, and all come to the same choice."""
-    if name == "network" or grid.shards == 1:
-        return Transport(grid)
-    if grid.device.type != "cpu":
+    if name == "network" or mesh.shards == 1:
+        return Transport(mesh)
+    if mesh.device.type != "cpu":
         if name == "shared_memory":
-            raise UsageError(f'transport="shared_memory" is for CPU ranks, and this model is on {grid.device}')
-        return Transport(grid)
-    transport, obstacle, one_host = _try_shared_memory(grid, largest_buffer)
+            raise UsageError(f'transport="shared_memory" is for CPU ranks, and this model is on {mesh.device}')
+        return Transport(mesh)
+    transport, obstacle, one_host = _try_shared_memory(mesh, largest_buffer)
     if transport is not None:
         return transport
     if name == "shared_memory":
         raise UsageError(f'transport="shared_memory" cannot be used: {obstacle}. Use "auto" or "network"')
-    if one_host and grid.team.rank == 0:
+    if one_host and mesh.group.rank == 0:
         warnings.warn(f"Shardwise uses the slower network transport: {obstacle}", stacklevel=5)
-    return Transport(grid)
+    return Transport(mesh)
 
 
-def _try_shared_memory(grid: Grid, largest_buffer: int) -> tuple[SharedMemory | None, str | None, bool]:
+def _try_shared_memory(mesh: Mesh, largest_buffer: int) -> tuple[SharedMemory | None, str | None, bool]:
     """Each rank makes a segment and opens the others'. Return the transport, or what is in the way."""
     mine: dict[str, Any] = {"pid": os.getpid(), "proof": secrets.token_hex(16), "host": None, "error": None}
     descriptor = None
@@ -167,16 +171,16 @@ def _try_shared_memory(grid: Grid, largest_buffer: int) -> tuple[SharedMemory | 
     except (OSError, AttributeError) as error:
         mine["error"] = f"no shared memory could be made ({error})"
     try:
-        everyone = grid.team.share("setting up shared memory", mine)
-        row = [everyone[rank] for rank in grid.row]
-        obstacle, epochs = _open_peers(row)
-        obstacles = [found for found in grid.team.share("checking shared memory", obstacle) if found]
+        everyone = mesh.group.share("setting up shared memory", mine)
+        row = [everyone[rank] for rank in mesh.row]
+        obstacle, write_versions = _open_peers(row)
+        obstacles = [found for found in mesh.group.share("checking shared memory", obstacle) if found]
     finally:
         if descriptor is not None:
             os.close(descriptor)
     if obstacles:
         return None, obstacles[0], len({peer["host"] for peer in row}) == 1
-    return SharedMemory(grid, [peer["pid"] for peer in row], epochs), None, True
+    return SharedMemory(mesh, [peer["pid"] for peer in row], write_versions), None, True
 
 
 def _open_peers(row: list[dict[str, Any]]) -> tuple[str | None, list[torch.Tensor]]:

@@ -9,11 +9,11 @@ import torch.distributed as dist
 
 from shardwise.comm import device as devices
 from shardwise.comm import network
-from shardwise.comm.activity import name_ranks
-from shardwise.comm.channel import uses_gloo
-from shardwise.comm.roll_call import roll_call
-from shardwise.comm.team import Team, ending_cleanly
-from shardwise.comm.watch import DEFAULT_TIMEOUT
+from shardwise.comm.communicator import uses_gloo
+from shardwise.comm.control.activity import name_ranks
+from shardwise.comm.control.rendezvous import rendezvous
+from shardwise.comm.control.watchdog import DEFAULT_TIMEOUT
+from shardwise.comm.group import RankGroup, ending_cleanly
 from shardwise.errors import UsageError
 
 
@@ -24,7 +24,7 @@ def start_process_group(device: torch.device) -> None:
     rank, world = 0, 1
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         store, rank, world = next(dist.rendezvous("env://"))
-        store, hosts = roll_call(store, tuple(range(world)), rank, DEFAULT_TIMEOUT, network.host_id())
+        store, hosts = rendezvous(store, tuple(range(world)), rank, DEFAULT_TIMEOUT, network.host_id())
         network.allow_sockets(world)
         network.connect_hosts(store, tuple(range(world)), rank, hosts, DEFAULT_TIMEOUT)
     if device.type == "cpu":
@@ -44,7 +44,7 @@ def _shut_down(started: "weakref.ref[dist.ProcessGroup | None]", owner: int) -> 
         dist.destroy_process_group()
 
 
-def settle_on_device(team: Team, asked: devices.DeviceLike, current: torch.device = devices.CPU) -> torch.device:
+def settle_on_device(group: RankGroup, asked: devices.DeviceLike, current: torch.device = devices.CPU) -> torch.device:
     """Every rank calls this, with the arguments of `choose_device`. Return its device, which becomes the current one.
 
     A rank cannot tell by itself whether the script put it on device 0 on purpose. It did if the host's other ranks
@@ -52,7 +52,7 @@ def settle_on_device(team: Team, asked: devices.DeviceLike, current: torch.devic
     """
     device = devices.choose_device(asked, current)
     if not devices.is_accelerator(device):
-        team.share("choosing devices", None)
+        group.share("choosing devices", None)
         return device
     if asked is not None and torch.device(asked).index is not None:
         now = device
@@ -60,9 +60,9 @@ def settle_on_device(team: Team, asked: devices.DeviceLike, current: torch.devic
         now = current
     else:
         now = torch.device(device.type, torch.accelerator.current_device_index())
-    everyone = team.share("choosing devices", [devices.host_name(), devices.identity(now), devices.identity(device)])
+    everyone = group.share("choosing devices", [devices.host_name(), devices.identity(now), devices.identity(device)])
     by_host: defaultdict[str, dict[int, list[str]]] = defaultdict(dict)
-    for rank, answer in zip(team.ranks, everyone, strict=True):
+    for rank, answer in zip(group.ranks, everyone, strict=True):
         if answer is not None:
             by_host[answer[0]][rank] = answer[1:]
     for host, ranks in by_host.items():

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import torch
 
-from shardwise.comm.grid import Grid
-from shardwise.comm.lane import Ticket
+from shardwise.comm.mesh import Mesh
 from shardwise.comm.pool import Pool
+from shardwise.comm.stream import Work
 from shardwise.layout import FlatLayout
 
 Allocator = Callable[[int, torch.dtype], torch.Tensor]
@@ -31,19 +31,19 @@ class Transport:
 
     name = "network"
 
-    def __init__(self, grid: Grid) -> None:
-        self.grid = grid
-        # Two pools, because the lane writes the first and the arithmetic writes the second.
-        self.gather_pool = Pool.on(grid.device)
-        self.gradient_pool = Pool.on(grid.device)
-        self.scratch_pool = Pool.on(grid.device)  # Only the lane leases from it, inside its jobs.
+    def __init__(self, mesh: Mesh) -> None:
+        self.mesh = mesh
+        # Two pools, because the stream writes the first and the arithmetic writes the second.
+        self.gather_pool = Pool.on(mesh.device)
+        self.gradient_pool = Pool.on(mesh.device)
+        self.scratch_pool = Pool.on(mesh.device)  # Only the stream leases from it, inside its jobs.
 
     @property
     def pooled_bytes(self) -> int:
         return self.gather_pool.nbytes + self.gradient_pool.nbytes + self.scratch_pool.nbytes
 
     def shrink_pools(self) -> None:
-        stream = None if self.grid.user_streams is None else self.grid.user_streams.join()
+        stream = None if self.mesh.user_streams is None else self.mesh.user_streams.join()
         for pool in self._private_pools():
             pool.shrink(stream)
 
@@ -52,14 +52,14 @@ class Transport:
 
     def allocate(self, layout: FlatLayout, dtype: torch.dtype, keep_whole: bool, elsewhere: Allocator | None) -> Flat:
         """Zeroed storage for weights. Every rank calls this. `elsewhere` provides memory that is off the device."""
-        grid = self.grid
+        mesh = self.mesh
         if elsewhere is not None:
             return Flat(elsewhere(layout.chunk, dtype))
-        if not keep_whole and grid.shards > 1:
-            return Flat(torch.zeros(layout.chunk, dtype=dtype, device=grid.device))
-        whole = torch.zeros(layout.numel, dtype=dtype, device=grid.device)
+        if not keep_whole and mesh.shards > 1:
+            return Flat(torch.zeros(layout.chunk, dtype=dtype, device=mesh.device))
+        whole = torch.zeros(layout.numel, dtype=dtype, device=mesh.device)
         # `.data` has its own version counter, so that the one of `whole` shows writes made inside forward.
-        return Flat(whole.data.view(grid.shards, -1)[grid.index], whole, always_current=grid.shards == 1)
+        return Flat(whole.data.view(mesh.shards, -1)[mesh.index], whole, always_current=mesh.shards == 1)
 
     def await_writes(self) -> None:
         """Wait until buffers that are always current hold every rank's last write."""
@@ -67,14 +67,14 @@ class Transport:
     def undo_stray_writes(self, flat: Flat) -> None:
         """Forget what a module wrote into `flat.whole`, where that can be done."""
 
-    def reduce(self, total: torch.Tensor, gradients: torch.Tensor | None, dtype: torch.dtype, add: bool) -> Ticket:
+    def reduce(self, total: torch.Tensor, gradients: torch.Tensor | None, dtype: torch.dtype, add: bool) -> Work:
         """Start to accumulate this rank's slice of the sum of all ranks' `gradients`. None stands for zeros."""
-        grid = self.grid
-        whole = self.gather_pool.lend_to_lane(total.numel() * grid.shards, dtype) if gradients is None else gradients
+        mesh = self.mesh
+        whole = self.gather_pool.lend_to_stream(total.numel() * mesh.shards, dtype) if gradients is None else gradients
 
         def job() -> None:
             if gradients is None:
                 whole.zero_()
-            grid.across_shards.reduce_scatter(total, whole, add, self.scratch_pool.lease)
+            mesh.across_shards.reduce_scatter(total, whole, add, self.scratch_pool.lease)
 
-        return grid.lane.submit(job)
+        return mesh.comm_stream.submit(job)

@@ -2,7 +2,7 @@
 
 1. `shard` checks that the model's state fits, with no unit kept gathered.
 2. Before a training batch that is the largest yet, each rank rehearses it and recomputes as few blocks as it can.
-3. After the first optimizer step, where all ranks meet anyway, they agree on how many units the rest has room for.
+3. After the first optimizer step, which is a barrier anyway, ranks agree on how many units the rest has room for.
 """
 
 import functools
@@ -82,11 +82,11 @@ class Budget:
     def after_step(self, optimizer: Optimizer) -> None:
         sharding, planner = self._sharding, self._planner
         stepped = (p for group in optimizer.param_groups for p in group["params"] if isinstance(p, ShardedParameter))
-        if not any(parameter._shard.home is sharding for parameter in stepped):
+        if not any(parameter._shard.sharding is sharding for parameter in stepped):
             return
         del _before_first_step[self]
         mine = planner.most_kept(self._memory, self._recomputed).kept_gathered if self._activations_known else None
-        room = [kept for kept in sharding.team.share("choosing the units to keep gathered", mine) if kept is not None]
+        room = [kept for kept in sharding.group.share("choosing the units to keep gathered", mine) if kept is not None]
         self._kept = min(room, default=0)
         for index in planner.kept_units(self._kept):
             sharding.units[index].resident = True
@@ -126,7 +126,7 @@ class Budget:
             raise UsageError(f"memory=: {self._planner.describe_shortfall(self._memory, leanest)}")
 
     def _say(self, choice: Choice, when: str) -> None:
-        if self._sharding.team.rank == 0:
+        if self._sharding.group.rank == 0:
             chosen = self._planner.describe(replace(choice, stage=self._sharding.settings.stage))
             print(f"shardwise: memory={show_size(self._memory)}, {when}: {chosen}", file=sys.stderr, flush=True)
 

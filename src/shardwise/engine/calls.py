@@ -8,8 +8,8 @@ from typing import Any
 from torch import nn
 
 from shardwise import _torch
-from shardwise.comm.activity import frames
-from shardwise.comm.lane import UserStreams
+from shardwise.comm.control.activity import frames
+from shardwise.comm.stream import UserStreams
 
 
 class ModuleCall:

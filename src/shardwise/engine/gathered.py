@@ -9,19 +9,19 @@ from torch import nn
 
 from shardwise import _torch
 from shardwise.engine.bucket import Slot
+from shardwise.engine.optimizer import ignored
 from shardwise.engine.sharding import Sharding
 from shardwise.errors import UnsupportedError, UsageError
-from shardwise.tensor import ledger
+from shardwise.tensor import grads
 from shardwise.tensor.operands import fingerprint
-from shardwise.tensor.optimizer import ignored
 from shardwise.tensor.parameter import ShardedParameter, plain_twin, sharded_parts
 
 
 def shardings_in(model: nn.Module) -> list[Sharding]:
     if not isinstance(model, nn.Module):
         raise UsageError(f"expected a torch.nn.Module, not {type(model).__name__}")
-    homes = (part._shard.home for part in sharded_parts(model.parameters()))
-    return [home for home in dict.fromkeys(homes) if isinstance(home, Sharding)]
+    shardings = (part._shard.sharding for part in sharded_parts(model.parameters()))
+    return [sharding for sharding in dict.fromkeys(shardings) if isinstance(sharding, Sharding)]
 
 
 @contextmanager
@@ -75,7 +75,7 @@ def _slot(parameter: ShardedParameter) -> Slot:
 
 
 def _lend(parameter: ShardedParameter) -> nn.Parameter:
-    twin = plain_twin(parameter, parameter._shard.home.grid.device)
+    twin = plain_twin(parameter, parameter._shard.sharding.mesh.device)
     ignored[twin] = None
     if twin.is_floating_point() or twin.is_complex():
         _torch.prepend_post_accumulate_hook(twin, partial(_pass_gradient_on, parameter))
@@ -85,7 +85,7 @@ def _lend(parameter: ShardedParameter) -> nn.Parameter:
 def _pass_gradient_on(parameter: ShardedParameter, twin: nn.Parameter) -> None:
     gradient, twin.grad = twin.grad, None
     if gradient is not None:
-        ledger.contribute(parameter, gradient)
+        grads.contribute(parameter, gradient)
 
 
 def _take_back(

@@ -1,10 +1,10 @@
-"""One forward or backward pass: the tape that it expects, and the trace from which the next one learns."""
+"""One forward or backward pass: the schedule that it expects, and the trace from which the next one learns."""
 
 from collections.abc import Hashable, Iterable, Mapping
 from itertools import groupby
 from typing import Any
 
-from shardwise.comm import tape
+from shardwise.comm.control import schedule
 from shardwise.engine.bucket import Bucket, Slot
 from shardwise.engine.calls import ModuleCall
 from shardwise.engine.sharding import Sharding
@@ -26,12 +26,12 @@ class Pass:
         return f"running {'backward' if self.backward else 'forward'}"
 
     @property
-    def tape(self) -> list[int]:
-        return self.sharding.tapes[self.key]
+    def schedule(self) -> list[int]:
+        return self.sharding.schedules[self.key]
 
     def incomplete(self) -> list[Bucket]:
         """The buckets with gradients of this pass that still wait for others."""
-        return [b for b in self._awaited if b.staged is not None and not b.sharding.holds_gradients]
+        return [b for b in self._awaited if b.unsharded_grad is not None and not b.sharding.holds_gradients]
 
     def gathered(self, name: int) -> None:
         self._trace.append(name)
@@ -52,13 +52,13 @@ class Pass:
     def learn(self, named: Mapping[int, Any]) -> None:
         trace = [step for step in self._trace if step]
         absences = self.sharding.absences[self.key]
-        if trace == self.tape and not absences.missing:
+        if trace == self.schedule and not absences.missing:
             return
-        units = {step: thing.unit for step in (*self.tape, *trace) if (thing := named.get(step)) is not None}
+        units = {step: thing.unit for step in (*self.schedule, *trace) if (thing := named.get(step)) is not None}
         trace = [step for step in trace if step in units]
         expired = absences.expired(set(units.values()), {units[step] for step in trace})
-        known = [step for step in self.tape if step in units and units[step] not in expired]
-        self.sharding.tapes[self.key] = tape.learn(known, trace, units.get)
+        known = [step for step in self.schedule if step in units and units[step] not in expired]
+        self.sharding.schedules[self.key] = schedule.learn(known, trace, units.get)
 
 
 def guess_forward(call: ModuleCall, first: Unit) -> list[int]:
@@ -66,7 +66,7 @@ def guess_forward(call: ModuleCall, first: Unit) -> list[int]:
     held = dict.fromkeys(_units_of(table.get(name) for table, name in call.entries))  # for the whole call
     uses = _units_of(parameter for _, parameter in call.module.named_parameters(remove_duplicate=False))
     order = [first, *held, *(unit for unit in uses if unit not in held)]
-    return [unit.working.name for unit, _ in groupby(order) if unit.sharding.team is first.sharding.team]
+    return [unit.working.name for unit, _ in groupby(order) if unit.sharding.group is first.sharding.group]
 
 
 def _units_of(parameters: Iterable[object]) -> list[Unit]:

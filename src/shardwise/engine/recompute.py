@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from shardwise import _torch
-from shardwise.engine import calls, scopes
+from shardwise.engine import calls, hooks
 from shardwise.engine.weights import GatheredWeight
 from shardwise.planning import host_random
 from shardwise.planning.recompute import call_recomputed
@@ -20,7 +20,7 @@ from shardwise.planning.recompute import call_recomputed
 _SMALL_BUFFER_BYTES = 2**20
 
 
-def recompute_in_backward(module: nn.Module, entries: list[scopes.Entry] | None = None) -> None:
+def recompute_in_backward(module: nn.Module, entries: list[hooks.Entry] | None = None) -> None:
     """Keep only `module`'s inputs in forward. `entries` are the sharded weights that it computes with."""
     module.forward = _Recomputed(module, vars(module).get("forward"), entries or [])
 
@@ -28,7 +28,7 @@ def recompute_in_backward(module: nn.Module, entries: list[scopes.Entry] | None 
 class _Recomputed:
     """Takes the place of `forward`. It refers to its module weakly, so that deleting the module frees it at once."""
 
-    def __init__(self, module: nn.Module, patched: Callable[..., Any] | None, entries: list[scopes.Entry]) -> None:
+    def __init__(self, module: nn.Module, patched: Callable[..., Any] | None, entries: list[hooks.Entry]) -> None:
         self._module, self._patched, self._entries = weakref.ref(module), patched, entries
 
     @property
@@ -93,7 +93,7 @@ def _drop_unchanged(state: _State) -> None:
 
 
 @contextmanager
-def _as_before(state: _State, block: nn.Module, entries: list[scopes.Entry]) -> Iterator[None]:
+def _as_before(state: _State, block: nn.Module, entries: list[hooks.Entry]) -> Iterator[None]:
     """For the second run: whole weights again, and the first run's state, on copies that are then thrown away."""
     copies = {buffer: _copy(saved) for buffer, (saved, _) in state.copies.items()}
     swaps = [(table, name, copies.get(buffer, buffer)) for table, name, buffer in state.buffers]
@@ -103,7 +103,7 @@ def _as_before(state: _State, block: nn.Module, entries: list[scopes.Entry]) -> 
     depth = len(calls.current.stack)
     calls.current.stack.append(call := calls.ModuleCall(block, -1))
     try:
-        scopes.install(call, entries, in_unit=False)
+        hooks.install(call, entries, in_unit=False)
         with nullcontext() if state.random is None else host_random.forked(state.random):
             yield
     finally:

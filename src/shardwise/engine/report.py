@@ -78,19 +78,19 @@ def report(model: nn.Module) -> Report:
     traffic = sum((sharding.traffic for sharding in shardings), Counter[str]())
     slow_paths = sum((sharding.slow_paths for sharding in shardings), Counter[tuple[str, str]]())
     return Report(
-        world_size=first.team.size,
-        shards=first.grid.shards,
+        world_size=first.group.size,
+        shards=first.mesh.shards,
         stage=first.settings.stage,
         transport=first.transport.name,
-        device=str(first.grid.device),
+        device=str(first.mesh.device),
         units={u.label: sum(slot.placement.numel for b in u.buckets for slot in b.slots.values()) for u in units},
         weight_bytes=sum(bucket.flat.own_bytes for bucket in buckets),
-        gradient_bytes=sum(bucket.inboxes.nbytes for bucket in buckets),
+        gradient_bytes=sum(bucket.grad_pool.nbytes for bucket in buckets),
         optimizer_bytes=sum(shard.local.nbytes for shard in state),
         buffer_bytes=sum(transport.pooled_bytes for transport in transports),
         gathered_bytes=traffic["gathered"],
         reduced_bytes=traffic["reduced"] + traffic["averaged"],
         tape_misses=traffic["tape misses"],
-        seconds_waited=first.team.watch.seconds_waited,
+        seconds_waited=first.group.watchdog.seconds_waited,
         slow_paths=tuple(SlowPath(kind, cause, count) for (kind, cause), count in slow_paths.most_common()),
     )

@@ -8,14 +8,14 @@ import torch
 
 from shardwise import _torch
 from shardwise.engine.bucket import Bucket
-from shardwise.engine.unit import Gathering, pinned_buffers
+from shardwise.engine.unit import UnitWeights, pinned_buffers
 from shardwise.tensor.parameter import ShardedParameter
 
 Hooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
 
 
 class _Weight(NamedTuple):
-    gathering: Gathering
+    weights: UnitWeights
     bucket: Bucket
     shape: torch.Size
     stride: tuple[int, ...]
@@ -68,18 +68,18 @@ def push_hooks(in_unit: bool, parking: Hooks | None = None) -> bool:
     return True
 
 
-def _handle(tensor: torch.Tensor, gathering: Gathering, bucket: Bucket) -> _Weight | None:
+def _handle(tensor: torch.Tensor, weights: UnitWeights, bucket: Bucket) -> _Weight | None:
     offset = int(tensor.storage_offset())
     slot = bucket.slots.get(bisect_right(bucket.offsets, offset) - 1)
     if slot is None or tensor.dtype != bucket.compute_dtype or tensor.is_conj() or tensor.is_neg():
         return None
-    if (parameter := slot.parameter()) is None or gathering is not bucket.unit.working:
+    if (parameter := slot.parameter()) is None or weights is not bucket.unit.working:
         return None
-    return _Weight(gathering, bucket, tensor.shape, tensor.stride(), offset, parameter, _torch.version(parameter))
+    return _Weight(weights, bucket, tensor.shape, tensor.stride(), offset, parameter, _torch.version(parameter))
 
 
 def _gather(weight: _Weight) -> torch.Tensor:
-    flat = weight.bucket.sharding.runner.need(weight.gathering).flats[weight.bucket]
+    flat = weight.bucket.sharding.scheduler.unshard(weight.weights).flats[weight.bucket]
     view = flat.as_strided(weight.shape, weight.stride, weight.offset)
     return view if weight.dtensor is None else _torch.make_dtensor(weight.dtensor, view)
 

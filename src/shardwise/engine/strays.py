@@ -11,8 +11,8 @@ from torch.nn.modules.module import (
 )
 
 from shardwise import _torch
+from shardwise.engine.optimizer import ignored
 from shardwise.errors import UnsupportedError
-from shardwise.tensor.optimizer import ignored
 from shardwise.tensor.parameter import sharded_part
 
 _IGNORED = "_shardwise_ignored"  # on the module, so that deep copies have it too

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from shardwise import _torch
-from shardwise.comm.holds import Claim
-from shardwise.comm.lane import Ticket
+from shardwise.comm.control.refcount import Reference
+from shardwise.comm.stream import Work
 from shardwise.engine import calls
 from shardwise.engine.bucket import Bucket, Slot
 from shardwise.engine.sharding import Sharding
@@ -15,7 +15,7 @@ from shardwise.errors import UnsupportedError
 from shardwise.tensor.shard import Shard, fetch
 
 # The buckets of the buffers that modules are computing with, by storage, so that saved weights can be recognised.
-pinned_buffers: dict[int, tuple["Gathering", Bucket]] = {}
+pinned_buffers: dict[int, tuple["UnitWeights", Bucket]] = {}
 
 
 class Unit:
@@ -24,14 +24,14 @@ class Unit:
         self.sharding, self.label, self.resident = sharding, label, resident
         self.buckets: list[Bucket] = []
         self.lent = 0  # the number of `gathered` blocks that hold plain copies
-        self.working = Gathering(self, cast=True)
-        self.stored = self.working if sharding.settings.precision.compute is None else Gathering(self, cast=False)
+        self.working = UnitWeights(self, cast=True)
+        self.stored = self.working if sharding.settings.precision.compute is None else UnitWeights(self, cast=False)
         sharding.units.append(self)
 
     def before_edit(self, label: str) -> None:
         if self.working.pins:
             calls.unwind_abandoned()
-            self.sharding.runner.let_go()
+            self.sharding.scheduler.reshard_last()
         if self.working.pins:
             raise written_in_forward(label)
         if self.lent:
@@ -48,14 +48,14 @@ class Unit:
         self.buckets.append(Bucket(self, bucket.layout, dtype, bucket.exempt))
         return self.buckets[-1]
 
-    def duplicate(self, memo: dict[int, Any]) -> tuple[dict[Slot, Shard], Claim]:
+    def duplicate(self, memo: dict[int, Any]) -> tuple[dict[Slot, Shard], Reference]:
         """For deepcopy: the copy's shard for each slot. The first parameter to be copied copies the whole unit."""
         if id(self) not in memo:
             old = self.sharding
-            with old.meetings.write(f"copying {self.label} (deepcopy)", str(self.working.name)):
+            with old.barriers.write(f"copying {self.label} (deepcopy)", str(self.working.name)):
                 if id(old) not in memo:
-                    memo[id(old)] = Sharding.create(old.transport, old.settings, old.runner)
-                sharding, claim = memo[id(old)]
+                    memo[id(old)] = Sharding.create(old.transport, old.settings, old.scheduler)
+                sharding, reference = memo[id(old)]
                 unit = Unit(sharding, self.label, self.resident)
                 shards = {}
                 for bucket in self.buckets:
@@ -63,7 +63,7 @@ class Unit:
                     copy.flat.local.copy_(bucket.flat.local)
                     for index, slot in bucket.slots.items():
                         shards[slot] = Slot(copy, index, slot.label, slot.shape, slot.order).new_shard()
-                memo[id(self)] = shards, claim
+                memo[id(self)] = shards, reference
         return memo[id(self)]  # type: ignore[no-any-return]
 
     def free(self) -> None:
@@ -83,57 +83,57 @@ def written_in_forward(label: str) -> UnsupportedError:
 
 
 @dataclass
-class Whole:
-    """A unit's whole flat buffers. They hold the weights once the ticket is done."""
+class Gathered:
+    """A unit's whole flat buffers. They hold the weights once the work is done."""
 
     flats: dict[Bucket, torch.Tensor]
-    ticket: Ticket
+    work: Work
     kept: bool = False  # The unit has held it since its launch.
     passing: bool = False  # It goes when it is unpinned, even if the unit is resident.
 
 
-class Gathering:
-    """A unit's weights in the dtypes for computing, or as they are stored. Its name is a step on tapes."""
+class UnitWeights:
+    """A unit's weights in the dtypes for computing, or as they are stored. Its name is a step on schedules."""
 
     def __init__(self, unit: Unit, cast: bool) -> None:
         self.unit, self.sharding, self._cast = unit, unit.sharding, cast
-        self.name = unit.sharding.team.mailbox.register(self)
-        self.whole: Whole | None = None
+        self.name = unit.sharding.group.fallback.register(self)
+        self.whole: Gathered | None = None
         self.pins = 0
 
     @property
     def is_local(self) -> bool:
         """Whether no other rank is ever needed."""
-        return self.sharding.grid.shards == 1 or self.unit.buckets[0].flat.always_current
+        return self.sharding.mesh.shards == 1 or self.unit.buckets[0].flat.always_current
 
     @property
     def stays(self) -> bool:
         return self.unit.resident and self._cast
 
-    def launch(self) -> Whole:
+    def launch(self) -> Gathered:
         """Start the all-gathers."""
-        grid = self.sharding.grid
+        mesh = self.sharding.mesh
         keep = self.stays and self.whole is None
         flats = {bucket: self._target(bucket, keep) for bucket in self.unit.buckets}
         parts = [(flat, bucket.flat.local) for bucket, flat in flats.items()]
 
         def job() -> None:
             for flat, local in parts:
-                grid.across_shards.all_gather(flat, local)
+                mesh.across_shards.all_gather(flat, local)
 
         self.sharding.traffic["gathered"] += sum(flat.nbytes for flat in flats.values())
-        whole = Whole(flats, grid.lane.submit(job), kept=keep)
+        whole = Gathered(flats, mesh.comm_stream.submit(job), kept=keep)
         if keep:
             self.whole = whole
         return whole
 
-    def forgo(self, whole: Whole) -> None:
+    def release_unused(self, whole: Gathered) -> None:
         """Nothing has read what `launch` returned, and nothing will: the next gather may have its buffers."""
         if not whole.kept:
             for flat in whole.flats.values():
-                self.sharding.transport.gather_pool.leave_to_lane(flat)
+                self.sharding.transport.gather_pool.leave_to_stream(flat)
 
-    def take_locally(self) -> Whole:
+    def take_locally(self) -> Gathered:
         self.sharding.transport.await_writes()
         flats, copies = {}, []
         for bucket in self.unit.buckets:
@@ -144,21 +144,23 @@ class Gathering:
                 flats[bucket] = self.sharding.transport.gather_pool.lease(bucket.layout.numel, self._dtype(bucket))
                 copies.append((flats[bucket], source))
         if not copies:
-            return Whole(flats, Ticket(done=True))
-        return Whole(flats, self.sharding.grid.lane.submit_local(lambda: [to.copy_(source) for to, source in copies]))
+            return Gathered(flats, Work(done=True))
+        return Gathered(
+            flats, self.sharding.mesh.comm_stream.submit_local(lambda: [to.copy_(source) for to, source in copies])
+        )
 
-    def fetch(self) -> Whole:
-        """Through the mailbox."""
-        grid, doing = self.sharding.grid, f"fetching the weights of {self.unit.label}"
+    def fetch(self) -> Gathered:
+        """Through the fallback."""
+        mesh, doing = self.sharding.mesh, f"fetching the weights of {self.unit.label}"
         with torch.inference_mode(False):
             flats = {
-                bucket: fetch(grid, bucket.name, bucket.flat.local.to(grid.device, self._dtype(bucket)), doing)
+                bucket: fetch(mesh, bucket.name, bucket.flat.local.to(mesh.device, self._dtype(bucket)), doing)
                 for bucket in self.unit.buckets
             }
         # Stage 3 has no room for a second copy beside the buffer that the next gather will fill.
-        return Whole(flats, Ticket(done=True), passing=self.sharding.settings.stage == 3)
+        return Gathered(flats, Work(done=True), passing=self.sharding.settings.stage == 3)
 
-    def pin(self, whole: Whole) -> None:
+    def pin(self, whole: Gathered) -> None:
         if not self.pins:
             self.whole = whole
             pinned_buffers.update((_torch.storage_id(flat), (self, bucket)) for bucket, flat in whole.flats.items())
@@ -179,4 +181,4 @@ class Gathering:
         lasting = bucket.flat.whole
         if keep and lasting is not None and lasting.dtype == self._dtype(bucket):
             return lasting
-        return self.sharding.transport.gather_pool.lease(bucket.layout.numel, self._dtype(bucket), for_lane=True)
+        return self.sharding.transport.gather_pool.lease(bucket.layout.numel, self._dtype(bucket), for_stream=True)

@@ -7,7 +7,7 @@ import xxhash
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardwise.comm.team import Team
+from shardwise.comm.group import RankGroup
 from shardwise.errors import UsageError
 from shardwise.pipeline.place import Chains, agree, chains_of
 from shardwise.pipeline.split import layers_of
@@ -17,7 +17,7 @@ _CHOICES = {"schedule": ("gpipe", "1f1b", "async"), "recompute": ("never", "alwa
 
 
 def check_arguments(
-    team: Team,
+    group: RankGroup,
     model: nn.Sequential,
     loss_fn: LossFunction,
     mesh: DeviceMesh | None,
@@ -44,7 +44,7 @@ def check_arguments(
         digest = xxhash.xxh64_hexdigest(repr((names, tensors)).encode())
         return {name: repr(value) for name, value in {**options, "mesh": chains}.items()} | {"the model": digest}
 
-    first, *others = agree(team, "building a pipeline", describe)
+    first, *others = agree(group, "building a pipeline", describe)
     for rank, other in enumerate(others, start=1):
         if differences := [name for name in first if other[name] != first[name]]:
             raise UsageError(f"Ranks 0 and {rank} built different pipelines: they differ in {', '.join(differences)}.")

@@ -13,8 +13,8 @@ from torch.optim import Optimizer
 from shardwise.adascale import PIPELINE_MARK
 from shardwise.api import shard
 from shardwise.comm.device import CPU, choose_device
+from shardwise.comm.group import RankGroup
 from shardwise.comm.start import settle_on_device, start_process_group
-from shardwise.comm.team import Team
 from shardwise.errors import RankError, UnsupportedError, UsageError
 from shardwise.pipeline.ampnet import AsyncSchedule
 from shardwise.pipeline.arguments import check_arguments, check_count
@@ -70,11 +70,11 @@ class Pipeline(nn.Module):
         weights = sequential.parameters() if isinstance(sequential, nn.Module) else ()
         was_on = next((weight.device for weight in weights), CPU)
         start_process_group(choose_device(device, was_on))
-        with Team.join(timeout=timeout) as team:
-            device = settle_on_device(team, device, was_on)
+        with RankGroup.join(timeout=timeout) as group:
+            device = settle_on_device(group, device, was_on)
             options = {"chunks": chunks, "schedule": schedule, "balance": balance, "recompute": recompute}
-            chains = check_arguments(team, sequential, loss_fn, mesh, sharding, options)
-            self._place = place = Place(team, chains, device, timeout)
+            chains = check_arguments(group, sequential, loss_fn, mesh, sharding, options)
+            self._place = place = Place(group, chains, device, timeout)
         layers = layers_of(sequential)
         self._balance = decide_balance(layers, balance, sample, place)
         with place.transferring():
@@ -86,7 +86,7 @@ class Pipeline(nn.Module):
             else:
                 materialise(own, device)
 
-        agree(team, "setting up the pipeline's stages", settle)
+        agree(group, "setting up the pipeline's stages", settle)
         for name, layer in children_of(own).items():
             self.add_module(name, layer)
         overlook = partial(_overlook, layers.keys() - children_of(own).keys())
@@ -96,7 +96,7 @@ class Pipeline(nn.Module):
         self.training = sequential.training
         self._settings = _Settings(own, loss_fn, chunks or _CHUNKS_PER_STAGE * place.stages, schedule, recompute)
         self._flushing = FlushingSchedule(schedule, place)
-        self._shardwise_ranks = team.ranks  # Tells checkpoints that the model is the union of these ranks' keys.
+        self._shardwise_ranks = group.ranks  # Tells checkpoints that the model is the union of these ranks' keys.
 
     @property
     def stage(self) -> int:
@@ -150,7 +150,7 @@ class Pipeline(nn.Module):
         With `schedule="async"` the pipeline does not empty between batches, and only the first stage reads them. Each
         stage steps after every `step_every` of its backward passes, by default once a batch, so gradients are stale.
         """
-        agree(self._place.team, "starting fit", lambda: self._check_step_every(step_every))
+        agree(self._place.group, "starting fit", lambda: self._check_step_every(step_every))
         if self._settings.schedule == "async":
             with torch.enable_grad():
                 stage = self._new_stage(self._settings.loss_fn)
@@ -162,7 +162,7 @@ class Pipeline(nn.Module):
             optimizer.zero_grad()
             losses.append(self.forward_backward(inputs, targets))
             optimizer.step()
-        self._place.team.share("finishing fit, with no batches left", None)
+        self._place.group.share("finishing fit, with no batches left", None)
         return [loss.item() for loss in losses]
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
@@ -172,7 +172,7 @@ class Pipeline(nn.Module):
             gradients = [gradient for parameter in self.parameters() if (gradient := parameter.grad) is not None]
             return float(nn.utils.get_total_norm(gradients, norm_type))
 
-        norms = agree(self._place.team, "clipping the pipeline's gradients", stage_norm)
+        norms = agree(self._place.group, "clipping the pipeline's gradients", stage_norm)
         total = torch.linalg.vector_norm(torch.tensor([norms[rank] for rank in self._place.chains[0]]), norm_type)
         nn.utils.clip_grads_with_norm_(self.parameters(), max_norm, total)
         return total  # type: ignore[no-any-return]
@@ -199,7 +199,7 @@ class Pipeline(nn.Module):
         def describe() -> tuple[int, bool] | None:
             return (count_rows((inputs, targets)), targets is not None) if place.first else None
 
-        batches = agree(place.team, f"starting {doing}", describe)
+        batches = agree(place.group, f"starting {doing}", describe)
         rows, has_targets = batches[place.chain[0]]
         total = sum(batches[chain[0]][0] for chain in place.chains)
         if total == 0:
@@ -225,7 +225,7 @@ class Pipeline(nn.Module):
             schedule()
         place.among_replicas(f"finishing {doing}")  # Until all are done, they may need this rank's shards.
         error = None if stage.error is None else f"{type(stage.error).__name__}: {stage.error}"
-        reports = place.team.share(f"finishing {doing}", [error, stage.losses.describe()])
+        reports = place.group.share(f"finishing {doing}", [error, stage.losses.describe()])
         failures = [
             f"Pipeline stage {index} (rank {rank}) failed during {doing}. {reports[rank][0]}"
             for chain in place.chains

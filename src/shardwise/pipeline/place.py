@@ -9,10 +9,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardwise.comm import activity
-from shardwise.comm.channel import Group, close_groups
+from shardwise.comm.communicator import Backend, close_backends
+from shardwise.comm.control import activity
 from shardwise.comm.device import CPU
-from shardwise.comm.team import Team
+from shardwise.comm.group import RankGroup
 from shardwise.errors import RankError, UsageError
 from shardwise.pipeline.link import Link
 
@@ -43,7 +43,7 @@ def data_mesh_of(mesh: DeviceMesh) -> DeviceMesh:
     return mesh[tuple(name for name in mesh.mesh_dim_names or () if name != STAGE_AXIS)]
 
 
-def agree(team: Team, doing: str, attempt: Callable[[], Any]) -> list[Any]:
+def agree(group: RankGroup, doing: str, attempt: Callable[[], Any]) -> list[Any]:
     """Every rank's JSON result of `attempt()`, by rank. If it raises on any rank, this raises on all."""
     value, error = None, None
     try:
@@ -51,7 +51,7 @@ def agree(team: Team, doing: str, attempt: Callable[[], Any]) -> list[Any]:
     except Exception as caught:
         error = caught
     cause = None if error is None else [isinstance(error, UsageError), type(error).__name__, str(error)]
-    reports = team.share(doing, [value, cause])
+    reports = group.share(doing, [value, cause])
     causes = {rank: cause for rank, (_, cause) in enumerate(reports) if cause}
     if not causes:
         return [value for value, _ in reports]
@@ -59,7 +59,7 @@ def agree(team: Team, doing: str, attempt: Callable[[], Any]) -> list[Any]:
     ranks = [rank for rank, cause in causes.items() if cause == first]
     where = f"{activity.name_ranks(ranks)}, while {doing}"
     if usage:
-        raise UsageError(message if len(ranks) == team.size else f"{message} (On {where}.)") from error
+        raise UsageError(message if len(ranks) == group.size else f"{message} (On {where}.)") from error
     raise RankError(f"{kind} on {where}: {message}") from error
 
 
@@ -69,19 +69,19 @@ class Neighbour(NamedTuple):
 
 
 class Place:
-    def __init__(self, team: Team, chains: Chains, device: torch.device, timeout: float | None) -> None:
-        self.team, self.chains, self.device = team, chains, device
-        self.chain = next(chain for chain in chains if team.rank in chain)
-        self.stage, self.stages = self.chain.index(team.rank), len(self.chain)
+    def __init__(self, group: RankGroup, chains: Chains, device: torch.device, timeout: float | None) -> None:
+        self.group, self.chains, self.device = group, chains, device
+        self.chain = next(chain for chain in chains if group.rank in chain)
+        self.stage, self.stages = self.chain.index(group.rank), len(self.chain)
         self.first, self.last = self.stage == 0, self.stage == self.stages - 1
-        self._held = ExitStack()  # The teams stay open until this is collected.
-        self._held.enter_context(Team.join())
-        self._replicas = self._held.enter_context(Team.join([chain[self.stage] for chain in chains], timeout))
+        self._held = ExitStack()  # The groups stay open until this is collected.
+        self._held.enter_context(RankGroup.join())
+        self._replicas = self._held.enter_context(RankGroup.join([chain[self.stage] for chain in chains], timeout))
         key = ("pipeline", chains, device, timeout)
-        if key not in team.resources:
-            team.resources[key] = groups = _Groups(chains, device, timeout)
-            team.groups += groups.all
-        self._groups = cast(_Groups, team.resources[key])
+        if key not in group.resources:
+            group.resources[key] = groups = _Groups(chains, device, timeout)
+            group.backends += groups.all
+        self._groups = cast(_Groups, group.resources[key])
         self.host = self._groups.host
         self.before = None if self.first else self._connect(self.stage - 1)
         self.after = None if self.last else self._connect(self.stage + 1)
@@ -101,10 +101,10 @@ class Place:
             raise
         except Exception as error:
             doing = "giving up on a transfer between pipeline stages"
-            close_groups(self._groups.all, failed=True)
-            self.team.watch.timeout = _SECONDS_TO_NOTICE
-            self.team.share(doing, None)
-            self.team.watch.fail_after(error, doing)
+            close_backends(self._groups.all, failed=True)
+            self.group.watchdog.timeout = _SECONDS_TO_NOTICE
+            self.group.share(doing, None)
+            self.group.watchdog.fail_after(error, doing)
 
     def _connect(self, stage: int) -> Neighbour:
         peer = self.chain[stage]
@@ -126,7 +126,7 @@ class _Groups:
 
         self.host = group("gloo")
         self.wires = [group(dist.get_default_backend_for_device(device)) for _ in range(2)]
-        self.all = [Group(self.host, CPU), *(Group(wire, device) for wire in self.wires)]
+        self.all = [Backend(self.host, CPU), *(Backend(wire, device) for wire in self.wires)]
 
     def close(self) -> None:
-        """The team closes the groups themselves. After a fault, that ends the waits of the stages that are left."""
+        """The group closes the groups themselves. After a fault, that ends the waits of the stages that are left."""

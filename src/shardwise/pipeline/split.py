@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from shardwise.engine.deferred import DeferredTensor
+from shardwise.engine.init.deferred import DeferredTensor
 from shardwise.errors import UsageError
 from shardwise.pipeline.balance import Layers, check_balance, choose_balance, size_costs, time_costs
 from shardwise.pipeline.place import Place, agree
@@ -39,13 +39,13 @@ def decide_balance(layers: Layers, balance: Sequence[int] | str | None, sample: 
             raise UsageError(f"{place.stages} stages need a layer each, but the model has {len(layers)}.")
         if balance not in (None, "time", "size"):
             return check_balance(balance, layers, place.stages)
-        if place.team.rank != 0:
+        if place.group.rank != 0:
             return None
         by_time = balance == "time" or (balance is None and sample is not None)
         costs = (time_costs if by_time else size_costs)(layers, sample, place.device)
         return choose_balance(costs, layers, place.stages)
 
-    counts: list[int] = agree(place.team, "balancing the pipeline", decide)[0]
+    counts: list[int] = agree(place.group, "balancing the pipeline", decide)[0]
     return counts
 
 
@@ -57,7 +57,7 @@ def take_stage(layers: Layers, balance: list[int], place: Place) -> nn.Sequentia
         for count, stop in zip(balance, accumulate(balance), strict=True)
     ]
     # Only the first replica needs them: sharding a stage passes them on to the others.
-    if place.team.rank == 0:
+    if place.group.rank == 0:
         for rank, stage in zip(place.chain[1:], stages[1:], strict=True):
             for tensor in _values(stage):
                 dist.send(tensor.cpu().contiguous(), rank, place.host)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from shardwise.comm.channel import stripe_length
+from shardwise.comm.communicator import stripe_length
 from shardwise.comm.pool import Pool
 from shardwise.layout import FlatLayout
 from shardwise.planning.offload import Offload
@@ -35,7 +35,7 @@ class Setup:
     micro_batches: int = 1
 
 
-class Group(NamedTuple):
+class Backend(NamedTuple):
     """The parameters of one bucket."""
 
     unit: int
@@ -54,14 +54,14 @@ def optimizer_bytes(optimizer: str | int, dtype: torch.dtype) -> int:
     return optimizer if isinstance(optimizer, int) else OPTIMIZER_STATES[optimizer] * dtype.itemsize
 
 
-def groups_of(model: nn.Module, parts: Partition, precision: Precision) -> list[Group]:
+def groups_of(model: nn.Module, parts: Partition, precision: Precision) -> list[Backend]:
     exempt = exempt_parameters(model) if precision.compute is not None else set()
     groups = []
     for index, unit in enumerate(parts.units):
         for (dtype, is_exempt, trainable), members in sort_into_buckets(unit.parameters, exempt).items():
             numels = {name: parameter.numel() for name, parameter in members.items()}
             dtypes = compute_dtype(precision, dtype, is_exempt), reduce_dtype(precision, dtype, is_exempt)
-            groups.append(Group(index, numels, dtype, *dtypes, trainable))
+            groups.append(Backend(index, numels, dtype, *dtypes, trainable))
     return groups
 
 
@@ -69,14 +69,14 @@ class Footprint:
     """For one stage, and the units that stay gathered."""
 
     def __init__(
-        self, groups: Sequence[Group], setup: Setup, stage: int, resident: Collection[int], outsized: int | None
+        self, groups: Sequence[Backend], setup: Setup, stage: int, resident: Collection[int], outsized: int | None
     ) -> None:
         self._setup, self._stage, self._resident, self._outsized = setup, stage, resident, outsized
         self._shards = setup.shards if stage else 1
         self._all_at_hand = self._shards == 1 or setup.shared_memory
         self._buckets = [(g, FlatLayout.of([*g.numels.values()], g.stored.itemsize, self._shards)) for g in groups]
         self._trained = [(group, layout) for group, layout in self._buckets if group.trainable]
-        self._of_unit: dict[int, list[tuple[Group, FlatLayout]]] = {}
+        self._of_unit: dict[int, list[tuple[Backend, FlatLayout]]] = {}
         for group, layout in self._buckets:
             self._of_unit.setdefault(group.unit, []).append((group, layout))
         self._of_parameter = {name: index for index, (group, _) in enumerate(self._trained) for name in group.numels}
@@ -183,7 +183,7 @@ class Footprint:
             room = stripe_length(layout.chunk, self._shards) * (self._shards - 1)
             self.scratch_pool.lease(room if self._setup.on_cpu else layout.chunk, group.reduce)  # to receive in
 
-    def _is_whole(self, group: Group) -> bool:
+    def _is_whole(self, group: Backend) -> bool:
         """Whether the rank's shard is a slice of a whole buffer of its own."""
         if self._setup.offload.state or (self._setup.shared_memory and self._shards > 1):
             return False

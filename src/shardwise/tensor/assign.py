@@ -14,7 +14,10 @@ def assign_data(tensor: ShardedTensor, value: torch.Tensor) -> None:
         return
     _check(tensor, value)
     old = tensor._shard
-    with torch.no_grad(), old.home.meetings.write(f"replacing {old.label}", fingerprint([tensor, value, value.dtype])):
+    with (
+        torch.no_grad(),
+        old.sharding.barriers.write(f"replacing {old.label}", fingerprint([tensor, value, value.dtype])),
+    ):
         local = own_copy(value, tensor)
         if (slot := old.slot) is not None:
             slot.before_edit()
@@ -22,15 +25,17 @@ def assign_data(tensor: ShardedTensor, value: torch.Tensor) -> None:
             old.local, old.slot = old.local.clone(), None
             slot.change_dtype(value.dtype)
             local = slot.local.copy_(local)
-        tensor._shard = Shard(old.home, old.placement, local, old.label, slot, old.is_gradient)
+        tensor._shard = Shard(old.sharding, old.placement, local, old.label, slot, old.is_gradient)
         stride = torch.empty_like(value, device="meta").stride()
         if (local.dtype, local.device, stride) != (tensor.dtype, tensor.device, tensor.stride()):
-            _torch.native_data.__set__(tensor, wrap(ShardedTensor, tensor._shard, tensor._claim, tensor.shape, stride))
+            _torch.native_data.__set__(
+                tensor, wrap(ShardedTensor, tensor._shard, tensor._reference, tensor.shape, stride)
+            )
         torch.autograd.graph.increment_version(tensor)
 
 
 def own_copy(value: torch.Tensor, like: ShardedTensor) -> torch.Tensor:
-    """Inside a section: a copy of the elements of `value` that this rank holds of `like`."""
+    """Inside a region: a copy of the elements of `value` that this rank holds of `like`."""
     if isinstance(value, ShardedTensor) and lines_up(value, like):
         return value._shard.local.clone()
     return like._shard.own_part(plain(value, "a tensor was sharded anew").detach()).clone()

@@ -1,7 +1,7 @@
 """Which rule an operator follows, and how the ranks agree before it runs.
 
 writes a ShardedTensor          every rank meets first
-inside a section (a step)       every rank is known to be here, and results stay sharded
+inside a region (a step)       every rank is known to be here, and results stay sharded
 reads weights, or is recorded   any rank may do it alone, and the result is plain
 anything else (on gradients)    sharded if every rank turns out to do it, else done alone and plain
 """
@@ -14,10 +14,10 @@ import torch
 
 from shardwise import _torch
 from shardwise.comm.device import random_state
-from shardwise.comm.grid import Grid
+from shardwise.comm.mesh import Mesh
 from shardwise.errors import UnsupportedError
 from shardwise.tensor import elementwise, reductions, views
-from shardwise.tensor.fallback import gather_and_run, run_on_stand_ins
+from shardwise.tensor.gather import gather_and_run, run_on_stand_ins
 from shardwise.tensor.operands import Call, Operator, fingerprint
 from shardwise.tensor.sharded import ShardedTensor
 
@@ -94,38 +94,38 @@ def _agree_and_run(rule: Rule, call: Call) -> Any:
     written = [tensor for tensor in call.written() if isinstance(tensor, ShardedTensor)]
     operands = written or call.sharded()
     shard = operands[0]._shard
-    meetings = shard.home.meetings
-    if shard.local.is_cpu and shard.home.grid.user_streams is not None:
-        _await_operands(call, shard.home.grid)
+    barriers = shard.sharding.barriers
+    if shard.local.is_cpu and shard.sharding.mesh.user_streams is not None:
+        _await_operands(call, shard.sharding.mesh)
     in_rows = isinstance(call.args[0], list) and rule is not gather_and_run
-    if in_rows and any(tensor._shard.home.grid is not shard.home.grid for tensor in operands):
+    if in_rows and any(tensor._shard.sharding.mesh is not shard.sharding.mesh for tensor in operands):
         return _row_by_row(rule, call)
-    if (section := meetings.section) is not None:
-        section.operations += 1
+    if (region := barriers.region) is not None:
+        region.operations += 1
         return _write(rule, call, written) if written else rule(call)
     doing = f"running {call.operator.name} on {shard.label}"
     if written:
-        with meetings.write(doing, call.fingerprint(), single_operation=True):
+        with barriers.write(doing, call.fingerprint(), single_operation=True):
             return _write(rule, call, written)
     like = call.operator.name.endswith("_like")
     if _is_a_read(call, operands, like):
         return run_on_stand_ins(call) if like else gather_and_run(call)
-    with meetings.attempt(doing, call.fingerprint() + _generator_fingerprint(call)) as together:
+    with barriers.attempt(doing, call.fingerprint() + _generator_fingerprint(call)) as together:
         if together:
             return rule(call)
     return run_on_stand_ins(call) if like else gather_and_run(call, alone=True)
 
 
-def _await_operands(call: Call, grid: Grid) -> None:
+def _await_operands(call: Call, mesh: Mesh) -> None:
     """For offloaded tensors. GradScaler and fused optimizers send their scalars to the gradients' device without
     blocking. That is safe when it is an accelerator, but here the host would read them before they arrive.
     """
     if any(type(tensor) is torch.Tensor and tensor.is_cpu and tensor.is_pinned() for tensor in call.tensors()):
-        grid.await_copies_to_host(f"running {call.operator.name}")
+        mesh.await_copies_to_host(f"running {call.operator.name}")
 
 
 def _is_a_read(call: Call, operands: list[ShardedTensor], like: bool) -> bool:
-    engine = operands[0]._shard.home.meetings.engine
+    engine = operands[0]._shard.sharding.barriers.engine
     if _torch.in_backward() or (engine is not None and engine.in_pass):
         return True
     if like:
@@ -138,11 +138,11 @@ def _write(rule: Rule, call: Call, written: list[ShardedTensor]) -> Any:
     for tensor in written:
         if (slot := tensor._shard.slot) is not None:
             slot.before_edit()
-    section = written[0]._shard.home.meetings.section
-    assert section is not None
+    region = written[0]._shard.sharding.barriers.region
+    assert region is not None
     result = rule(call)
-    if section.gathered is not None and any(t._shard is section.gathered[0] and t._view is None for t in written):
-        section.gathered = None
+    if region.gathered is not None and any(t._shard is region.gathered[0] and t._view is None for t in written):
+        region.gathered = None
     torch.autograd.graph.increment_version(written)  # Torch counts some writes in the kernel, which saw only ranges.
     return result
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from shardwise.tensor.fallback import gather_and_run, run_on_stand_ins
+from shardwise.tensor.gather import gather_and_run, run_on_stand_ins
 from shardwise.tensor.operands import Call, lines_up, map_tensors, plain
 from shardwise.tensor.sharded import ShardedTensor
 
@@ -30,9 +30,9 @@ def random_like(call: Call) -> torch.Tensor:
     target, whole = call.args[0], run_on_stand_ins(call)
     if target._view is not None:
         return whole  # type: ignore[no-any-return]
-    home, doing = target._shard.home, f"running {call.operator.name}"
-    home.meetings.confirm(doing)
-    local = target._shard.own_part(home.grid.broadcast(whole, doing)).to(whole.device, copy=True)
+    sharding, doing = target._shard.sharding, f"running {call.operator.name}"
+    sharding.barriers.confirm(doing)
+    local = target._shard.own_part(sharding.mesh.broadcast(whole, doing)).to(whole.device, copy=True)
     return target._like(local, whole.stride())  # type: ignore[no-any-return]
 
 
@@ -79,9 +79,9 @@ def foreach(call: Call) -> Any:
 def unscale(call: Call) -> None:
     """GradScaler's check. An overflow in any rank's range must make every rank skip the step."""
     foreach(call)
-    found, home = call.argument("found_inf"), call.sharded()[0]._shard.home
-    home.meetings.confirm("checking gradients for overflow")
-    found.copy_(home.grid.exchange(found, "checking gradients for overflow").amax(0))
+    found, sharding = call.argument("found_inf"), call.sharded()[0]._shard.sharding
+    sharding.barriers.confirm("checking gradients for overflow")
+    found.copy_(sharding.mesh.exchange(found, "checking gradients for overflow").amax(0))
 
 
 def rows_of(call: Call, indices: list[int]) -> Call:

@@ -79,7 +79,7 @@ def lines_up(tensor: torch.Tensor, target: ShardedTensor) -> bool:
         isinstance(tensor, ShardedTensor)
         and tensor._view is None
         and tensor._shard.placement == target._shard.placement
-        and tensor._shard.home.grid is target._shard.home.grid
+        and tensor._shard.sharding.mesh is target._shard.sharding.mesh
         and tensor.shape == target.shape
     )
 

@@ -8,14 +8,14 @@ import torch
 from torch import nn
 
 from shardwise import _torch
-from shardwise.comm.holds import Claim
+from shardwise.comm.control.refcount import Reference
 from shardwise.errors import UnsupportedError
-from shardwise.tensor import ledger
+from shardwise.tensor import grads
 from shardwise.tensor.offloaded import Offloaded
 from shardwise.tensor.shard import Shard, Slot
 from shardwise.tensor.sharded import ShardedTensor, whole_copy, wrap
 
-_OWN_ATTRIBUTES = ("_shard", "_claim", "_view", "_slot", "_gradient", "_cleared_at", "_had_graph")
+_OWN_ATTRIBUTES = ("_shard", "_reference", "_view", "_slot", "_gradient", "_cleared_at", "_had_graph")
 
 
 class ShardedParameter(ShardedTensor, nn.Parameter):
@@ -24,15 +24,15 @@ class ShardedParameter(ShardedTensor, nn.Parameter):
     _cleared_at: int | None  # the look that was current
     _had_graph: bool
 
-    grad = _grad = property(ledger.read_gradient, ledger.write_gradient)
+    grad = _grad = property(grads.read_gradient, grads.write_gradient)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return plain_twin(self).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ShardedParameter":
-        shard, claim = self._slot.duplicate(memo)
-        copy = wrap(type(self), shard, claim, self.shape, self.stride()).requires_grad_(self.requires_grad)
-        return _adopt(copy, shard, claim)
+        shard, reference = self._slot.duplicate(memo)
+        copy = wrap(type(self), shard, reference, self.shape, self.stride()).requires_grad_(self.requires_grad)
+        return _adopt(copy, shard, reference)
 
 
 def sharded_part(parameter: object) -> ShardedParameter | None:
@@ -57,27 +57,27 @@ def plain_twin(parameter: ShardedParameter, device: torch.device | None = None) 
     return twin
 
 
-def shard_in_place(parameter: nn.Parameter, shard: Shard, claim: Claim) -> ShardedParameter:
+def shard_in_place(parameter: nn.Parameter, shard: Shard, reference: Reference) -> ShardedParameter:
     """Keep the object, with its attributes and hooks, and drop its memory."""
     stride = torch.empty_like(parameter, device="meta").stride()
-    offloaded = shard.local.device != shard.home.grid.device
-    old = wrap(_sharded_class(type(parameter), offloaded), shard, claim, parameter.shape, stride)
+    offloaded = shard.local.device != shard.sharding.mesh.device
+    old = wrap(_sharded_class(type(parameter), offloaded), shard, reference, parameter.shape, stride)
     old.requires_grad_(parameter.requires_grad)
     vars(old).clear()
     _torch.swap_contents(parameter, old)
     if old.requires_grad and _torch.is_in_a_graph(old):
         old.register_hook(functools.partial(_refuse_old_graph, shard.label))  # type: ignore[no-untyped-call]
     assert isinstance(parameter, ShardedParameter)
-    return _adopt(parameter, shard, claim)
+    return _adopt(parameter, shard, reference)
 
 
-def _adopt(parameter: Any, shard: Shard, claim: Claim) -> ShardedParameter:
+def _adopt(parameter: Any, shard: Shard, reference: Reference) -> ShardedParameter:
     assert shard.slot is not None
-    state = shard, claim, None, shard.slot, None, shard.home.meetings.current_look, False
+    state = shard, reference, None, shard.slot, None, shard.sharding.barriers.current_sync, False
     vars(parameter).update(zip(_OWN_ATTRIBUTES, state, strict=True))
     shard.slot.belongs_to(parameter)
     if parameter.is_floating_point() or parameter.is_complex():
-        _torch.prepend_post_accumulate_hook(parameter, ledger.take_gradient)
+        _torch.prepend_post_accumulate_hook(parameter, grads.take_gradient)
     return parameter  # type: ignore[no-any-return]
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from shardwise.comm.team import Team
+from shardwise.comm.group import RankGroup
 from shardwise.errors import UsageError
 from shardwise.tensor.sharded import ShardedTensor
 
@@ -26,11 +26,11 @@ def piece_of(tensor: object) -> Piece | None:
     if not isinstance(tensor, ShardedTensor) or tensor._view is not None:
         return None
     shard = tensor._shard
-    return Piece(*shard.span, shard.local, shard.home.grid.replica == 0, id(shard))
+    return Piece(*shard.span, shard.local, shard.sharding.mesh.replica == 0, id(shard))
 
 
-def team_of(tensor: ShardedTensor) -> Team:
-    return tensor._shard.home.team
+def group_of(tensor: ShardedTensor) -> RankGroup:
+    return tensor._shard.sharding.group
 
 
 def sharded_like(parameter: ShardedTensor, data: torch.Tensor) -> ShardedTensor:
@@ -44,9 +44,9 @@ def sharded_like(parameter: ShardedTensor, data: torch.Tensor) -> ShardedTensor:
 def together(label: str, tensors: Iterable[object], *, edits: bool = True) -> Iterator[None]:
     """A write that every rank makes. Inside it, the pieces of `tensors` may be read, and edited if `edits`."""
     sharded = [tensor for tensor in tensors if isinstance(tensor, ShardedTensor)]
-    with ExitStack() as sections:
-        for team in dict.fromkeys(map(team_of, sharded)):
-            sections.enter_context(team.meetings.write(label))
+    with ExitStack() as regions:
+        for group in dict.fromkeys(map(group_of, sharded)):
+            regions.enter_context(group.barriers.write(label))
         if edits:
             for tensor in sharded:
                 tensor._shard.before_edit()

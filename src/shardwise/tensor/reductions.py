@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from shardwise import _torch
-from shardwise.tensor.fallback import gather_and_run
+from shardwise.tensor.gather import gather_and_run
 from shardwise.tensor.operands import Call, lines_up
 from shardwise.tensor.sharded import ShardedTensor
 
@@ -34,7 +34,7 @@ def reduction(call: Call) -> Any:
     reduce, join = _reducers(call, example.dtype)
     shard = tensor._shard
     partial = reduce(shard.local if shard.local.numel() else shard.local.new_ones(1))
-    spans = map(shard.placement.span, range(shard.home.grid.shards))
+    spans = map(shard.placement.span, range(shard.sharding.mesh.shards))
     owners = [rank for rank, (start, stop) in enumerate(spans) if stop > start]
     partials = _exchange(tensor, partial, call)[owners[0] : owners[-1] + 1]
     return join(partials).to(example.dtype).reshape(example.shape)
@@ -84,5 +84,5 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
 def _exchange(tensor: ShardedTensor, partial: torch.Tensor, call: Call) -> torch.Tensor:
     shard = tensor._shard
     doing = f"running {call.operator.name} on {shard.label}"
-    shard.home.meetings.confirm(doing, f"{shard.name} {partial.shape} {partial.dtype}")
-    return shard.home.grid.exchange(partial, doing)
+    shard.sharding.barriers.confirm(doing, f"{shard.name} {partial.shape} {partial.dtype}")
+    return shard.sharding.mesh.exchange(partial, doing)

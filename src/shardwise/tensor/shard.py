@@ -6,21 +6,21 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import torch
 
-from shardwise.comm.grid import Grid
-from shardwise.comm.mailbox import Answer
+from shardwise.comm.control.fallback import Answer
+from shardwise.comm.mesh import Mesh
 from shardwise.layout import Placement
 
 if TYPE_CHECKING:
-    from shardwise.comm.holds import Claim
+    from shardwise.comm.control.refcount import Reference
 
 
-class Home:
+class BaseSharding:
     """What the tensors of one sharded model have in common."""
 
-    def __init__(self, grid: Grid) -> None:
-        self.grid = grid
-        self.team = grid.team
-        self.meetings = grid.team.meetings
+    def __init__(self, mesh: Mesh) -> None:
+        self.mesh = mesh
+        self.group = mesh.group
+        self.barriers = mesh.group.barriers
         self.slow_paths: Counter[tuple[str, str]] = Counter()
         self.last_read = -1  # the position of the parameter whose gradient was last read
         # Kept past its optimizer's death, for a rank that is still saving it. By the optimizer's id.
@@ -49,7 +49,7 @@ class Slot(Protocol):
 
     def change_dtype(self, dtype: torch.dtype) -> None: ...
 
-    def duplicate(self, memo: dict[int, Any]) -> "tuple[Shard, Claim]": ...
+    def duplicate(self, memo: dict[int, Any]) -> "tuple[Shard, Reference]": ...
 
     def belongs_to(self, parameter: Any) -> None: ...
 
@@ -57,29 +57,29 @@ class Slot(Protocol):
 class Shard:
     """Made by every rank in the same order, so that its `name` means the same tensor everywhere."""
 
-    __slots__ = ("__weakref__", "home", "is_gradient", "label", "local", "name", "placement", "slot")
+    __slots__ = ("__weakref__", "is_gradient", "label", "local", "name", "placement", "sharding", "slot")
 
     def __init__(
         self,
-        home: Home,
+        sharding: BaseSharding,
         placement: Placement,
         local: torch.Tensor,
         label: str,
         slot: Slot | None = None,
         is_gradient: bool = False,
     ) -> None:
-        self.home, self.placement, self.local, self.label = home, placement, local, label
+        self.sharding, self.placement, self.local, self.label = sharding, placement, local, label
         self.slot, self.is_gradient = slot, is_gradient
-        self.name = home.team.mailbox.register(self)
+        self.name = sharding.group.fallback.register(self)
 
     @property
     def span(self) -> tuple[int, int]:
-        return self.placement.span(self.home.grid.index)
+        return self.placement.span(self.sharding.mesh.index)
 
     def like(self, local: torch.Tensor) -> "Shard":
         """A new shard with the same range."""
         label = self.label if self.label.startswith("a tensor") else f"a tensor made from {self.label}"
-        return Shard(self.home, self.placement, local, label)
+        return Shard(self.sharding, self.placement, local, label)
 
     def own_part(self, whole: torch.Tensor) -> torch.Tensor:
         start, stop = self.span
@@ -91,50 +91,50 @@ class Shard:
 
     def read(self, cause: str | None = None, *, alone: bool = False) -> torch.Tensor:
         """The whole tensor, flat, not to be written. `cause` names an operation that had no better way."""
-        meetings = self.home.meetings
+        barriers = self.sharding.barriers
         doing = f"gathering {self.label}"
-        if (section := meetings.section) is not None:
+        if (region := barriers.region) is not None:
             # An optimizer that works on whole matrices uses each one several times in a row.
-            if section.gathered is None or section.gathered[0] is not self:
-                meetings.confirm(doing, str(self.name))
-                section.gathered = self, self._gather(doing, cause and f"{cause}, while {section.doing}")
-            return section.gathered[1]
+            if region.gathered is None or region.gathered[0] is not self:
+                barriers.confirm(doing, str(self.name))
+                region.gathered = self, self._gather(doing, cause and f"{cause}, while {region.doing}")
+            return region.gathered[1]
         if self.slot is not None:
             return self.slot.read()
         if not alone:
-            with meetings.attempt(doing, str(self.name)) as together:
+            with barriers.attempt(doing, str(self.name)) as together:
                 if together:
                     return self._gather(doing, cause)
-        if self.is_gradient and self.home.team.watch.fresh_gradients:
-            meetings.look()
+        if self.is_gradient and self.sharding.group.watchdog.fresh_gradients:
+            barriers.sync_gradients()
         return self._fetch(doing)
 
     def answer(self, attachment: torch.Tensor | None) -> Answer:
-        return Answer(self.local, self.home.grid.lane)
+        return Answer(self.local, self.sharding.mesh.comm_stream)
 
     def _gather(self, doing: str, cause: str | None) -> torch.Tensor:
-        grid = self.home.grid
-        if grid.shards == 1:
+        mesh = self.sharding.mesh
+        if mesh.shards == 1:
             return self.local
         if cause is not None:
-            self.home.took_slow_path("gather", cause)
-        whole = self.local.new_empty(self.placement.numel, device=grid.device)
+            self.sharding.took_slow_path("gather", cause)
+        whole = self.local.new_empty(self.placement.numel, device=mesh.device)
         self.own_part(whole).copy_(self.local)
-        spans = [self.placement.span(rank) for rank in range(grid.shards)]
-        grid.run(lambda: grid.across_shards.gather_spans(whole, spans), doing)
+        spans = [self.placement.span(rank) for rank in range(mesh.shards)]
+        mesh.run(lambda: mesh.across_shards.gather_spans(whole, spans), doing)
         return whole.to(self.local.device)
 
     def _fetch(self, doing: str) -> torch.Tensor:
-        grid = self.home.grid
-        if grid.shards == 1:
+        mesh = self.sharding.mesh
+        if mesh.shards == 1:
             return self.local
-        self.home.took_slow_path("mailbox", "one rank read a gradient or optimizer state alone")
-        return fetch(grid, self.name, self.local, doing)
+        self.sharding.took_slow_path("mailbox", "one rank read a gradient or optimizer state alone")
+        return fetch(mesh, self.name, self.local, doing)
 
 
-def fetch(grid: Grid, name: int, local: torch.Tensor, doing: str) -> torch.Tensor:
-    """Join `local` with what the other shards of this copy hold under `name`, through the mailbox, in its dtype."""
-    me = grid.team.rank
-    answers = grid.team.mailbox.ask(name, {peer: None for peer in grid.row if peer != me}, doing, local.dtype)
+def fetch(mesh: Mesh, name: int, local: torch.Tensor, doing: str) -> torch.Tensor:
+    """Join `local` with what the other shards of this copy hold under `name`, through the fallback, in its dtype."""
+    me = mesh.group.rank
+    answers = mesh.group.fallback.ask(name, {peer: None for peer in mesh.row if peer != me}, doing, local.dtype)
     parts = {peer: data.view(local.dtype).to(local.device) for peer, data in answers.items()} | {me: local}
     return torch.cat([parts[peer] for peer in sorted(parts)])

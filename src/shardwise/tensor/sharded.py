@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 import torch
 
 from shardwise import _torch
-from shardwise.comm.holds import Claim
+from shardwise.comm.control.refcount import Reference
 from shardwise.errors import UnsupportedError
 from shardwise.tensor.shard import Shard
 
@@ -30,7 +30,7 @@ class ShardedTensor(torch.Tensor):
     """
 
     _shard: Shard
-    _claim: Claim
+    _reference: Reference
     _view: View | None
 
     __torch_function__ = _torch.NO_TORCH_FUNCTION
@@ -63,8 +63,8 @@ class ShardedTensor(torch.Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         start, stop = self._shard.span
-        holds = "a view" if self._view is not None else f"this rank holds elements {start} to {stop}"
-        return f"ShardedTensor(shape={tuple(self.shape)}, dtype={self.dtype}, {holds}; .full() has the values)"
+        refcounts = "a view" if self._view is not None else f"this rank holds elements {start} to {stop}"
+        return f"ShardedTensor(shape={tuple(self.shape)}, dtype={self.dtype}, {refcounts}; .full() has the values)"
 
     def __format__(self, spec: str) -> str:
         return format(self.item() if self.ndim == 0 else repr(self), spec)
@@ -85,7 +85,7 @@ class ShardedTensor(torch.Tensor):
         if self._view is not None:
             return whole_copy(self)
         shard = self._shard
-        with shard.home.meetings.attempt(f"copying {shard.label}", str(shard.name)) as together:
+        with shard.sharding.barriers.attempt(f"copying {shard.label}", str(shard.name)) as together:
             copy = self._like(shard.local.clone()) if together else whole_copy(self, alone=True)
         return copy.requires_grad_(self.requires_grad)
 
@@ -99,13 +99,13 @@ class ShardedTensor(torch.Tensor):
 
     def _like(self, local: torch.Tensor, stride: Sequence[int] | None = None) -> "ShardedTensor":
         """A new tensor with this one's shape and ranges."""
-        return wrap(ShardedTensor, self._shard.like(local), self._claim, self.shape, stride or self.stride())
+        return wrap(ShardedTensor, self._shard.like(local), self._reference, self.shape, stride or self.stride())
 
 
 def wrap(
     cls: type[_Sharded],
     shard: Shard,
-    claim: Claim,
+    reference: Reference,
     shape: Sequence[int],
     stride: Sequence[int] | None,
     view: View | None = None,
@@ -114,10 +114,10 @@ def wrap(
 ) -> _Sharded:
     if torch.is_inference_mode_enabled():  # Autograd cannot make an inference tensor a view of a normal one.
         with torch.inference_mode(False):
-            return wrap(cls, shard, claim, shape, stride, view, offset, dtype)
+            return wrap(cls, shard, reference, shape, stride, view, offset, dtype)
     local = shard.local
     tensor = _torch.make_wrapper(cls, shape, stride, offset, dtype or local.dtype, local.device)
-    tensor._shard, tensor._claim, tensor._view = shard, claim, view
+    tensor._shard, tensor._reference, tensor._view = shard, reference, view
     return tensor
 
 

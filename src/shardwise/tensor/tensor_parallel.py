@@ -15,7 +15,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from shardwise import _torch
-from shardwise.tensor import ledger
+from shardwise.tensor import grads
 from shardwise.tensor.parameter import ShardedParameter
 
 
@@ -55,7 +55,7 @@ def _take_gradient(parameter: ParallelParameter) -> None:
     """For uses of the weight outside its module."""
     if (gradient := _torch.native_grad.__get__(parameter)) is not None:
         _torch.native_grad.__set__(parameter, None)
-        ledger.contribute(parameter.sharded_part, parameter._local_part(gradient))
+        grads.contribute(parameter.sharded_part, parameter._local_part(gradient))
 
 
 def _wrap(parameter: Any, part: ShardedParameter) -> torch.Tensor:

@@ -15,7 +15,7 @@ def alias(call: Call) -> ShardedTensor:
     return wrap(
         ShardedTensor,
         base._shard,
-        base._claim,
+        base._reference,
         base.shape,
         base.stride(),
         base._view,
@@ -35,7 +35,7 @@ def view(call: Call) -> Any:
 
     def result(geometry: torch.Tensor, lazy: View | None) -> ShardedTensor:
         shape, stride, offset = geometry.shape, geometry.stride(), int(geometry.storage_offset())
-        return wrap(ShardedTensor, base._shard, base._claim, shape, stride, lazy, offset, geometry.dtype)
+        return wrap(ShardedTensor, base._shard, base._reference, shape, stride, lazy, offset, geometry.dtype)
 
     def part(index: int) -> View:
         return View(parent.shape, parent.stride, lambda whole: replay(whole)[index], absolute)

@@ -15,7 +15,7 @@ import torch
 import transformers
 
 import shardwise
-from shardwise.comm.team import Team
+from shardwise.comm.group import RankGroup
 from shardwise.errors import ShardwiseError, UsageError
 from shardwise.train import demo
 from shardwise.train.data.cache import Prepared
@@ -42,8 +42,8 @@ def run(options: Options) -> int:
             inputs = read_inputs(options, display)
             with display.busy("Loading the model"):
                 model = build_model(inputs.blueprint, options)
-            with Team.join(timeout=options.timeout) as team:
-                return _Job(options, inputs, model, team, display).run()
+            with RankGroup.join(timeout=options.timeout) as group:
+                return _Job(options, inputs, model, group, display).run()
     except OSError as error:
         raise ShardwiseError(f"{error.filename or options.folder}: {error.strerror or error}") from error
     except torch.OutOfMemoryError as error:
@@ -58,10 +58,10 @@ def _quieten_libraries(first: bool) -> None:
 
 
 class _Job:
-    def __init__(self, options: Options, inputs: Inputs, model: Any, team: Team, display: Display) -> None:
-        self.options, self.inputs, self.model, self.team, self.display = options, inputs, model, team, display
+    def __init__(self, options: Options, inputs: Inputs, model: Any, group: RankGroup, display: Display) -> None:
+        self.options, self.inputs, self.model, self.group, self.display = options, inputs, model, group, display
         self.device = torch.device(shardwise.report(model).device)  # Offloaded parameters are not on it.
-        self.optimizer = build_optimizer(model, options, team.size)
+        self.optimizer = build_optimizer(model, options, group.size)
         self.loader = self._loader(inputs.data, shuffle=True)
         self.records: Records | None = None
         self.stop = StopRequest()
@@ -90,12 +90,12 @@ class _Job:
     def _on_first_rank(self, work: Callable[[], Any]) -> Any:
         """Every rank calls it, and gets the result or the error of rank 0's `work`."""
         result = problem = None
-        if self.team.rank == 0:
+        if self.group.rank == 0:
             try:
                 result = work()
             except (ShardwiseError, OSError) as error:
                 problem = str(error)
-        result, problem = self.team.share("working in the output folder", [result, problem])[0]
+        result, problem = self.group.share("working in the output folder", [result, problem])[0]
         if problem is not None:
             raise ShardwiseError(problem)
         return result
@@ -104,7 +104,7 @@ class _Job:
         """Hosts with their own copies of the files would otherwise train on in silence."""
         inputs = self.inputs
         mine = [inputs.identity.model_digest, inputs.data.digest, inputs.eval_data and inputs.eval_data.digest]
-        digests = self.team.share("comparing inputs", mine)
+        digests = self.group.share("comparing inputs", mine)
         for flag, values in zip(("--model", "--data", "--eval-data"), zip(*digests, strict=True), strict=True):
             if odd := [rank for rank, value in enumerate(values) if value != values[0]]:
                 raise UsageError(f"{flag} is not the same on rank {odd[0]} as on rank 0; give each host the same files")
@@ -139,7 +139,7 @@ class _Job:
                 self.best_loss = best["loss"]
         fp16 = "fp16" in (self.options.precision, self.options.reduce_precision)
         scaler = torch.amp.GradScaler(self.device.type, state["loss_scale"] or 2.0**16, enabled=fp16)
-        return Trainer(self.model, self.optimizer, scaler, self.team, self.options)
+        return Trainer(self.model, self.optimizer, scaler, self.group, self.options)
 
     def _train(self, trainer: Trainer) -> int:
         """Run the remaining steps. Returns the signal that cut them short, or 0."""
@@ -151,7 +151,7 @@ class _Job:
         while self.step < steps:
             began, batch = time.monotonic(), next(batches)
             self.step += 1
-            torch.manual_seed(hash((options.seed, self.step, self.team.rank)))
+            torch.manual_seed(hash((options.seed, self.step, self.group.rank)))
             line = {"step": self.step, **trainer.step(batch, learning_rate(self.step, steps, options)), **line}
             signal, memory = self._largest(self.stop.pending(), _peak_memory(self.device))
             line |= {"epoch": self.loader.epoch + 1, "seconds": round(time.monotonic() - began, 6), "memory": memory}
@@ -175,7 +175,7 @@ class _Job:
         return self.step % every == 0 or self.step == self.inputs.steps
 
     def _largest(self, *numbers: int) -> list[int]:
-        return [max(column) for column in zip(*self.team.share("ending a step", numbers), strict=True)]
+        return [max(column) for column in zip(*self.group.share("ending a step", numbers), strict=True)]
 
     def _validate(self, trainer: Trainer) -> float | None:
         """Report the validation loss and keep the model if it is the best. A request to stop does not wait for it."""

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from shardwise.adascale import AdaScale
-from shardwise.comm.team import Team
+from shardwise.comm.group import RankGroup
 from shardwise.errors import ShardwiseError
 from shardwise.train.data.examples import IGNORE, Batch
 from shardwise.train.options import Options
@@ -26,7 +26,7 @@ class Trainer:
     model: Any
     optimizer: torch.optim.Optimizer
     scaler: torch.amp.GradScaler
-    team: Team
+    group: RankGroup
     options: Options
 
     def step(self, batch: Batch, lr: float) -> dict[str, float]:
@@ -37,7 +37,7 @@ class Trainer:
         for micro_batch in self._split(batch):
             part = summed_loss(self.model, micro_batch) / tokens
             # Gradients are averaged over ranks, and the parts are to be added up.
-            self.scaler.scale(part * self.team.size).backward()
+            self.scaler.scale(part * self.group.size).backward()
             loss += part.detach()
 
         self.scaler.unscale_(self.optimizer)
@@ -74,7 +74,7 @@ class Trainer:
             yield {name: tensor[start : start + size] for name, tensor in batch.items()}
 
     def _total(self, number: float) -> float:
-        total: float = sum(self.team.share("adding up a loss or a count of tokens", number))
+        total: float = sum(self.group.share("adding up a loss or a count of tokens", number))
         return total
 
 

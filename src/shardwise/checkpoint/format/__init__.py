@@ -1,0 +1,1 @@
+"""The stored format, which docs/checkpoint-format.md describes."""

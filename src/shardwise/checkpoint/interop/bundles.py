@@ -1,0 +1,117 @@
+"""Which files and weights Hugging Face's libraries expect for a model. They are used only if the model is theirs."""
+
+import copy
+import json
+import re
+import sys
+import warnings
+from collections.abc import Hashable
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import torch
+
+from shardwise.checkpoint.entries import ModelView, unwrap
+from shardwise.checkpoint.format.values import Json
+from shardwise.checkpoint.shards import identity
+from shardwise.errors import UnsupportedError
+
+_PEFT_PREFIX = "base_model.model."
+_PEFT_INNER_LAYERS = re.compile(r"\.(base_layer|original_module)(?=\.)")
+
+
+@dataclass
+class Bundle:
+    """A model or an adapter. `weights` gives each exported name its state dict key, `texts` each file its text."""
+
+    weights: dict[str, str]
+    texts: dict[str, str] = field(default_factory=dict)
+    adapter: str | None = None
+
+
+def bundles_of(view: ModelView) -> list[Bundle]:
+    """The model, then its peft adapters if it has any."""
+    model: Any = unwrap(view.module)
+    tensors = {key: value for key, value in view.state.items() if isinstance(value, torch.Tensor)}
+    adapters = [_adapter(model, name, tensors) for name in getattr(model, "peft_config", None) or {}]
+    names = {key: key for key in tensors}
+    if adapters:
+        added = re.compile("|".join(rf"\.{re.escape(name)}(\.|$)" for name in model.peft_config))
+        names = {_PEFT_INNER_LAYERS.sub("", key.removeprefix(_PEFT_PREFIX)): key for key in tensors}
+        names = {name: key for name, key in names.items() if not added.search(key)}
+        model = model.get_base_model() if hasattr(model, "get_base_model") else model
+    return [Bundle(_without_repeats(model, names, tensors), _configs(model)), *adapters]
+
+
+def stored_bundles(view: ModelView) -> list[Json]:
+    """For the manifest, so that a checkpoint can be exported without the model. No reason for a save to fail."""
+    try:
+        bundles = bundles_of(view)
+    except UnsupportedError:
+        return []
+    except Exception as error:
+        warnings.warn(f"the model's config could not be saved with it: {type(error).__name__}: {error}", stacklevel=1)
+        return []
+    return [asdict(bundle) for bundle in bundles] if any(bundle.texts for bundle in bundles) else []
+
+
+def _configs(model: Any) -> dict[str, str]:
+    if not hasattr(getattr(model, "config", None), "to_json_string"):
+        return {}
+    config = json.loads(model.config.to_json_string())
+    texts = {"config.json": as_text({**config, "architectures": [type(model).__name__.removeprefix("FSDP")]})}
+    if getattr(model, "generation_config", None) is not None:
+        generation = json.loads(model.generation_config.to_json_string())
+        generation.pop("compile_config", None)
+        texts["generation_config.json"] = as_text(generation)
+    return texts
+
+
+def as_text(fields: Json) -> str:
+    return json.dumps(fields, indent=2, sort_keys=True, default=sorted) + "\n"
+
+
+def _without_repeats(model: Any, names: dict[str, str], tensors: dict[str, torch.Tensor]) -> dict[str, str]:
+    """Leave out the weights that `from_pretrained` ties again. Any other tied weight is written under each name."""
+    ties = getattr(model, "all_tied_weights_keys", None) or {}
+
+    def identity_of(name: str) -> Hashable:
+        return identity(tensors[names[name]]) if name in names else name
+
+    skipped = {name for name, source in ties.items() if name != source and identity_of(name) == identity_of(source)}
+    skipped.update(getattr(model, "_keys_to_ignore_on_save", None) or ())
+    return {name: key for name, key in names.items() if name not in skipped}
+
+
+def _adapter(model: Any, name: str, tensors: dict[str, torch.Tensor]) -> Bundle:
+    config = copy.deepcopy(model.peft_config[name])
+    # peft chooses and renames the keys. Given stand-ins, it gathers nothing.
+    stand_ins = {key: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta") for key, tensor in tensors.items()}
+    keys = {id(tensor): key for key, tensor in stand_ins.items()}
+    chosen = {}
+    if not config.is_prompt_learning:
+        chosen = sys.modules["peft"].get_peft_model_state_dict(
+            model, stand_ins, name, save_embedding_layers=_was_resized(model, config)
+        )
+    if not chosen or any(id(tensor) not in keys for tensor in chosen.values()):
+        raise UnsupportedError(
+            f"peft computes what it stores for a {config.peft_type.value} adapter. On rank 0, call "
+            "model.save_pretrained(path, state_dict=state), with state from shardwise.full_state_dict(model)"
+        )
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    fields = {**config.to_dict(), "inference_mode": True}
+    fields["base_model_name_or_path"] = config.base_model_name_or_path or getattr(base, "name_or_path", None) or None
+    prefix = "" if base is not model else _PEFT_PREFIX
+    weights = {prefix + exported: keys[id(tensor)] for exported, tensor in chosen.items()}
+    return Bundle(weights, {"adapter_config.json": as_text(fields)}, adapter=name)
+
+
+def _was_resized(model: Any, adapter: Any) -> bool:
+    """Whether the vocabulary is no longer the base model's. peft would ask the hub; this asks the local cache."""
+    if not adapter.base_model_name_or_path:
+        return False
+    try:
+        base = type(model.config).from_pretrained(adapter.base_model_name_or_path, local_files_only=True)
+        return bool(base.vocab_size != model.config.vocab_size)
+    except (AttributeError, OSError, ValueError):
+        return False

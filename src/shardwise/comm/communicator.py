@@ -1,0 +1,203 @@
+"""Collectives on one private group. They run inside a stream's jobs, and take contiguous 1-D tensors."""
+
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from shardwise import _torch
+from shardwise.comm.control.channel import private_gloo, sever
+from shardwise.comm.device import as_bytes, using
+from shardwise.errors import UnsupportedError
+
+Scratch = Callable[[int, torch.dtype], torch.Tensor]
+
+# NCCL's watchdog ends the process. Our own timeout, which names the rank that is stuck, must come first.
+_WATCHDOG_DELAY = timedelta(minutes=1)
+_SECONDS_TO_ABORT = 10.0
+
+
+def accumulate(total: torch.Tensor, part: torch.Tensor, add: bool) -> None:
+    """`total += part`, or `total = part` if `total` holds nothing yet."""
+    if add:
+        total.add_(part.to(total.device))
+    else:
+        total.copy_(part)
+
+
+def accumulate_all(total: torch.Tensor, parts: list[torch.Tensor], add: bool) -> None:
+    """`accumulate` each part in turn."""
+    if not add and len(parts) > 1 and parts[0].dtype == total.dtype:
+        torch.add(parts[0], parts[1], out=total)
+        parts, add = parts[2:], True
+    for part in parts:
+        accumulate(total, part, add)
+        add = True
+    if not add:
+        total.zero_()
+
+
+def stripe_length(chunk: int, ranks: int) -> int:
+    """On Gloo, a slice is reduced in a few stripes, so that the other ranks' terms need little room."""
+    return -(-chunk // min(ranks - 1, 4))
+
+
+class Communicator:
+    """The backend's own collectives, as NCCL wants them. With one rank there is no group."""
+
+    def __init__(self, group: Any, index: int, size: int) -> None:
+        self.group, self.index, self.size = group, index, size
+
+    def all_gather(self, whole: torch.Tensor, mine: torch.Tensor) -> None:
+        """`mine` may be this rank's slice of `whole`, or have another dtype or device."""
+        own = self._fill_own_slice(whole, mine)
+        if self.size > 1:
+            _torch.all_gather(self.group, as_bytes(whole), as_bytes(own)).wait()
+
+    def gather_spans(self, whole: torch.Tensor, spans: Sequence[tuple[int, int]]) -> None:
+        """Fill `whole`, of which each rank has filled its own span."""
+        for owner, (start, stop) in enumerate(spans):
+            if stop > start:
+                self.broadcast(whole[start:stop], owner)
+
+    def reduce_scatter(self, total: torch.Tensor, whole: torch.Tensor, add: bool, scratch: Scratch) -> None:
+        """Accumulate this rank's slice of the sum of every rank's `whole` in `total`."""
+        if self.size == 1:
+            accumulate(total, whole, add)
+            return
+        direct = not add and (total.dtype, total.device) == (whole.dtype, whole.device)
+        part = total if direct else scratch(total.numel(), whole.dtype)
+        _torch.reduce_scatter(self.group, _as_real(part), _as_real(whole)).wait()
+        if not direct:
+            accumulate(total, part, add)
+
+    def all_reduce(self, tensor: torch.Tensor) -> None:
+        if self.size > 1:
+            self.group.allreduce([_as_real(tensor)]).wait()
+
+    def broadcast(self, tensor: torch.Tensor, source: int = 0) -> None:
+        if self.size > 1 and tensor.numel():
+            options = dist.BroadcastOptions()
+            options.rootRank = source
+            self.group.broadcast([as_bytes(tensor)], options).wait()
+
+    def _fill_own_slice(self, whole: torch.Tensor, mine: torch.Tensor) -> torch.Tensor:
+        own = whole.view(self.size, -1)[self.index]
+        if own.data_ptr() != mine.data_ptr():
+            own.copy_(mine, non_blocking=mine.device != own.device and own.device.type != "cpu")
+        return own
+
+
+class PairwiseCommunicator(Communicator):
+    """Sends and receives in place of collectives: Gloo's own all-gather and reduce-scatter take twice as long."""
+
+    def all_gather(self, whole: torch.Tensor, mine: torch.Tensor) -> None:
+        self._fill_own_slice(whole, mine)
+        chunk = mine.numel()
+        self.gather_spans(whole, [(rank * chunk, (rank + 1) * chunk) for rank in range(self.size)])
+
+    def gather_spans(self, whole: torch.Tensor, spans: Sequence[tuple[int, int]]) -> None:
+        parts = [whole[start:stop] for start, stop in spans]
+        peers = [(self.index + distance) % self.size for distance in range(1, self.size)]
+        self._exchange(((parts[peer], peer) for peer in peers), ((parts[self.index], peer) for peer in peers))
+
+    def reduce_scatter(self, total: torch.Tensor, whole: torch.Tensor, add: bool, scratch: Scratch) -> None:
+        """Sums in order of rank, so that an element's rounding does not depend on which rank owns it."""
+        parts, peers = whole.view(self.size, -1), [rank for rank in range(self.size) if rank != self.index]
+        if self.size == 2 and not add and total.dtype == whole.dtype:
+            self._exchange([(total, peers[0])], [(parts[peers[0]], peers[0])])
+            total.add_(parts[self.index])
+            return
+        length = stripe_length(total.numel(), self.size)
+        room = scratch(length * len(peers), whole.dtype).view(len(peers), length)
+        for stripe, columns in zip(total.split(length), parts.split(length, dim=1), strict=True):
+            terms = list(room[:, : stripe.numel()])
+            self._exchange(zip(terms, peers, strict=True), ((columns[peer], peer) for peer in peers))
+            terms.insert(self.index, columns[self.index])
+            accumulate_all(stripe, terms, add)
+
+    def _exchange(
+        self, receives: Iterable[tuple[torch.Tensor, int]], sends: Iterable[tuple[torch.Tensor, int]]
+    ) -> None:
+        works = [self.group.recv([tensor], peer, 0) for tensor, peer in receives if tensor.numel()]
+        works += [self.group.send([tensor], peer, 0) for tensor, peer in sends if tensor.numel()]
+        for work in works:
+            work.wait()
+
+
+def open_communicator(
+    store: dist.Store, ranks: Sequence[int], me: int, device: torch.device, timeout: float
+) -> Communicator:
+    """A channel among the global `ranks`, each of which calls this."""
+    index, size = ranks.index(me), len(ranks)
+    if size == 1:
+        return Communicator(None, 0, 1)
+    if device.type == "cpu":
+        return PairwiseCommunicator(private_gloo(store, index, size), index, size)
+    if uses_gloo(device):
+        return Communicator(private_gloo(store, index, size), index, size)
+    return Communicator(_private_backend(store, ranks, index, device, timeout), index, size)
+
+
+def uses_gloo(device: torch.device) -> bool:
+    """Whether the user has chosen Gloo for an accelerator, as ranks that share one must."""
+    return dist.get_backend() == "gloo" or f"{device.type}:gloo" in dist.get_backend_config()
+
+
+def _private_backend(store: dist.Store, ranks: Sequence[int], index: int, device: torch.device, timeout: float) -> Any:
+    """Not `new_group`, which sorts the ranks, and may need those that are not in the group to call it too."""
+    name = dist.get_default_backend_for_device(device).upper()
+    backend: Any = getattr(dist, f"ProcessGroup{name}", None)
+    if backend is None:
+        raise UnsupportedError(f"this build of torch has no {name}. Start the process group with Gloo, or use the CPU")
+    options = backend.Options()
+    options.global_ranks_in_group, options.is_high_priority_stream = list(ranks), True
+    # NCCL registers a communicator under its group's name, so each needs its own, and the same on all its ranks.
+    options.group_name = "shardwise-" + store.compare_set("name", "", secrets.token_hex(8)).decode()
+    _torch.set_timeout(options, timedelta(seconds=timeout) + _WATCHDOG_DELAY)
+    # Connecting blocks until every rank has come. They are all here now, and may not be at the first transfer.
+    if backend == getattr(dist, f"ProcessGroup{name}2", None):
+        return backend(store, index, len(ranks), options, device)  # Without one, it guesses a device from the rank.
+    group = backend(store, index, len(ranks), options)
+    group.eager_connect_single_device(device)
+    return group
+
+
+class Backend(NamedTuple):
+    """A process group or a backend, and the device that it serves."""
+
+    backend: Any
+    device: torch.device
+
+    def close(self) -> None:
+        """Fail whatever is in flight."""
+        if self.device.type == "cpu" or isinstance(self.backend, dist.ProcessGroupGloo):
+            sever(self.backend)
+        else:
+            with suppress(RuntimeError), using(self.device):
+                self.backend.abort()
+
+
+def close_backends(groups: Sequence[Backend], failed: bool) -> None:
+    """An abort waits for the device, where another group's transfer may be stuck. So after a failure all go at once."""
+    threads = []
+    for group in groups:
+        if failed and group.device.type != "cpu":
+            with suppress(RuntimeError):  # Python may start no more threads once it is shutting down.
+                (thread := threading.Thread(target=group.close, name="shardwise-abort", daemon=True)).start()
+                threads.append(thread)
+                continue
+        group.close()
+    deadline = time.monotonic() + _SECONDS_TO_ABORT
+    for thread in threads:
+        thread.join(max(deadline - time.monotonic(), 0))
+
+
+def _as_real(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(tensor).view(-1) if tensor.is_complex() else tensor

@@ -1,0 +1,268 @@
+"""How ranks agree: they offer schedules for reads, and pass a barrier before a write or a read of gradients.
+
+A rank that waits here runs whatever schedule another rank offers, which is what lets reads differ between ranks.
+"""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any, Protocol
+
+import torch
+import xxhash
+
+from shardwise.comm.control import activity, tally
+from shardwise.comm.control.channel import ControlChannel
+from shardwise.comm.control.fallback import Fallback
+from shardwise.comm.control.tally import Intent, Kind, Offer, Tally, Verdict
+from shardwise.comm.control.tree import Rounds
+from shardwise.comm.control.watchdog import Watchdog
+from shardwise.errors import UnsupportedError
+
+# How long a rank waits for ranks that may only be slow, before it goes on through the fallback.
+GRACE_SECONDS = 10.0
+_ATTEMPT_PRIORITY = -1
+
+
+class Engine(Protocol):
+    """What the barriers need from the code that moves weights and gradients."""
+
+    @property
+    def in_pass(self) -> bool:
+        """Whether a forward or backward pass is under way."""
+
+    def serve(self, offer: Offer) -> None:
+        """Take part in every step of a schedule that other ranks need."""
+
+    def settle(self, exiting: bool) -> dict[str, str]:
+        """Finish the open schedule and send off waiting gradients. Return which parameters this rank has used."""
+
+    def deliver(self, used: dict[str, str]) -> None:
+        """Wait for all transfers, and make the reduced gradients visible."""
+
+
+@dataclass
+class Region:
+    """A collective region: code that every rank runs, after a barrier."""
+
+    doing: str
+    single_operation: bool
+    owner: FrameType | None = None  # for a region with no `finally`: it is over once this frame is
+    operations: int = 0
+    gathered: tuple[object, torch.Tensor] | None = None  # the last shard that was gathered, and its value
+
+
+class Barriers:
+    def __init__(self, control: ControlChannel, watchdog: Watchdog, fallback: Fallback, global_rank: int) -> None:
+        self.engine: Engine | None = None
+        self.current_sync: int | None = None  # its number, if this rank's last round was a gradient sync
+        self._syncs = 0
+        self._control, self._watchdog, self._fallback, self._global_rank = control, watchdog, fallback, global_rank
+        self._rounds = Rounds(control, tally.merge, tally.for_other_ranks)
+        self._region: Region | None = None
+        self._history = [0, 0]
+        self._waited_in_vain: set[int] = set()
+
+    def offer(self, offer: Offer, doing: str) -> Offer | None:
+        """Return a schedule that holds the offered steps and that all ranks will run, or None if some cannot come."""
+        self._watchdog.check()
+        while not self._watchdog.others_are_away():
+            mine: Tally = {"offer": offer, "intents": [], "used": {}, "values": [], "queued": self._watchdog.queued()}
+            result = self._round(mine, doing, self._patience(offer["priority"]))
+            if result is None or (agreed := self._runnable(result)) is None:
+                break
+            if agreed["priority"] == offer["priority"]:
+                return agreed
+            self._serve(agreed)
+        return None
+
+    def sync_gradients(self) -> None:
+        """Deliver gradients, unless none are on their way and the other ranks cannot come."""
+
+        def give_up(waited: float) -> bool:
+            if self._watchdog.fresh_gradients or self._watchdog.others_have_gradients():
+                return self._watchdog.blocked_rank() is not None
+            return self._watchdog.others_are_away()
+
+        if self._barrier("sync", "reading gradients", give_up=give_up) is not None:
+            self.current_sync = self._syncs = self._syncs + 1
+            return
+        if self._watchdog.fresh_gradients or self._watchdog.others_have_gradients():
+            raise UnsupportedError(
+                f"{self._watchdog.me} read .grad, which needs every rank's share, but {self._watchdog.blocked_rank()}. "
+                "Read gradients on every rank, or after that collective"
+            )
+
+    @contextmanager
+    def attempt(self, doing: str, details: str) -> Iterator[bool]:
+        """Yield True, inside a region, if every rank is making this same operation."""
+        if self.region is not None:
+            yield True
+            return
+        result = self._barrier("attempt", doing, details, give_up=self._patience(_ATTEMPT_PRIORITY))
+        if result is None or len(result["intents"]) > 1:
+            yield False
+            return
+        self._region = Region(doing, single_operation=True)
+        try:
+            yield True
+        finally:
+            self.end_write()
+
+    @contextmanager
+    def write(self, doing: str, details: str = "", *, single_operation: bool = False) -> Iterator[None]:
+        """Pass a barrier, and run the body as a region. Inside a region it only checks that the ranks still agree."""
+        if self.region is not None:
+            self.confirm(doing, details)
+            yield
+            return
+        self.begin_write(Region(doing, single_operation), details)
+        try:
+            yield
+        finally:
+            self.end_write()
+
+    def begin_write(self, region: Region, details: str, note: str = "") -> None:
+        """`note` adds what would help to tell disagreeing ranks apart."""
+        self._barrier("write", region.doing + note, details, give_up=self._fail_if_blocked(region.doing))
+        self._region = region
+
+    def end_write(self) -> None:
+        if self._region is not None:
+            self._region = None
+            self._fallback.next_write_version()
+
+    @property
+    def region(self) -> Region | None:
+        region = self._region
+        if region is not None and region.owner is not None and region.owner not in activity.frames(sys._getframe()):
+            self.note(f"{region.doing} failed after {region.operations} operations")
+            self.end_write()
+        return self._region
+
+    def confirm(self, doing: str, details: str = "") -> None:
+        """Before a collective inside a region: make sure that every rank is about to make it."""
+        if self._region is not None and not self._region.single_operation:
+            doing = f"{doing} while {self._region.doing}"
+            self._barrier("confirm", doing, details, give_up=self._fail_if_blocked(doing))
+
+    def share(self, doing: str, value: Any, *, to_all: bool = True) -> list[Any]:
+        """Every rank gives a JSON value. All ranks, or else only the first, get all of them in order of rank."""
+        kind: Kind = "write" if self.region is None else "confirm"
+        give_up = self._fail_if_blocked(doing)
+        result = self._barrier(kind, doing, value=(self._control.rank, value), to_all=to_all, give_up=give_up)
+        assert result is not None
+        if kind == "write":
+            self._fallback.next_write_version()
+        return [value for _, value in sorted(result["values"], key=lambda pair: pair[0])]
+
+    def exit(self) -> None:
+        """Stay until every rank's program has ended, since the others may still read this rank's shards."""
+        self.end_write()
+        blocked = self._fail_if_blocked("exiting")
+        self._barrier("exit", "exiting", give_up=lambda waited: self._control.closed or blocked(waited))
+
+    def note(self, change: str, *, cleared: int = 0) -> None:
+        """Record a change that needs no barrier, but that every rank must have made by the next one."""
+        count, digest = self._history
+        self._history = [count + cleared, (digest + xxhash.xxh32_intdigest(change.encode())) % 2**48]
+
+    def _barrier(
+        self,
+        kind: Kind,
+        doing: str,
+        details: str = "",
+        *,
+        value: tuple[int, Any] | None = None,
+        to_all: bool = True,
+        give_up: Callable[[float], bool],
+    ) -> Tally | None:
+        """Take part in rounds until one lets this rank go on. Return None on giving up."""
+        self._watchdog.check()
+        line = activity.user_line(sys._getframe())
+        while True:
+            used = self.engine.settle(kind == "exit") if self.engine is not None and kind != "confirm" else {}
+            if give_up(0):
+                return None
+            intent: Intent = {
+                "kind": kind,
+                "doing": doing,
+                "details": details,
+                "history": self._history,
+                "fresh": self._watchdog.fresh_gradients,
+                "ranks": [self._global_rank],
+                "count": 1,
+                "line": line,
+            }
+            values, queued = [value] if value else [], self._watchdog.queued()
+            mine: Tally = {"offer": None, "intents": [intent], "used": used, "values": values, "queued": queued}
+            if not to_all:
+                mine["for_first"] = True
+            if (result := self._round(mine, doing, give_up, forever=kind == "exit")) is None:
+                return None
+            if result["offer"] is not None:
+                if (agreed := self._runnable(result)) is not None:
+                    self._serve(agreed)
+            elif self._conclude(intent, result) is not Verdict.AGAIN:
+                return result
+
+    def _conclude(self, mine: Intent, result: Tally) -> Verdict:
+        verdict = tally.verdict(mine, result["intents"])
+        if verdict is Verdict.CONFLICT:
+            self._watchdog.fail(tally.describe_conflict(result["intents"]))
+        if mine["kind"] != "confirm" and tally.in_step(result["intents"]):
+            if self.engine is not None:
+                self.engine.deliver(result["used"])
+            self._watchdog.fresh_gradients = False
+            if verdict is not Verdict.TOGETHER or mine["kind"] not in ("write", "attempt"):
+                self._fallback.next_write_version()  # Otherwise a region follows, and its end advances the version.
+        return verdict
+
+    def _round(self, mine: Tally, doing: str, give_up: Callable[[float], bool], forever: bool = False) -> Tally | None:
+        def over() -> bool:
+            return not self._rounds.pending
+
+        self.current_sync = None
+        self._rounds.post(mine)
+        if not self._watchdog.wait(over, doing, give_up, forever=forever):
+            self._rounds.withdraw()
+            self._watchdog.wait(over, doing, lambda _: self._control.closed)
+        result: Tally | None = self._rounds.decision
+        if result is not None:
+            all_write = result["offer"] is None and [intent["kind"] for intent in result["intents"]] == ["write"]
+            self._watchdog.passed_barrier(doing, same_collectives=all_write or result["queued"] is not None)
+            self._waited_in_vain.clear()
+        return result
+
+    def _runnable(self, result: Tally) -> Offer | None:
+        kinds = {intent["kind"] for intent in result["intents"]}
+        if "confirm" in kinds:
+            self._watchdog.fail(f"{tally.describe_conflict(result['intents'])}; the other ranks have gone on")
+        # An exiting rank may have destroyed its process groups. On a rank that has queued a collective which another
+        # has yet to begin, the schedule would wait behind it, and on the other it would wait behind the schedule.
+        return None if "exit" in kinds or result["queued"] is None else result["offer"]
+
+    def _serve(self, offer: Offer) -> None:
+        assert self.engine is not None
+        self.engine.serve(offer)
+
+    def _patience(self, priority: int) -> Callable[[float], bool]:
+        def give_up(waited: float) -> bool:
+            if waited > min(GRACE_SECONDS, self._watchdog.timeout / 4):
+                self._waited_in_vain.add(priority)
+            return (waited > 0 and priority in self._waited_in_vain) or self._watchdog.others_are_away()
+
+        return give_up
+
+    def _fail_if_blocked(self, doing: str) -> Callable[[float], bool]:
+        def give_up(waited: float) -> bool:
+            if (blocked := self._watchdog.blocked_rank()) is not None:
+                self._watchdog.announce(
+                    f"ranks disagree. {self._watchdog.me} is {doing}, at {activity.user_line(sys._getframe())}, "
+                    f"which every rank must do, but {blocked}, waiting for it"
+                )
+            return False
+
+        return give_up

@@ -1,0 +1,1 @@
+"""What `shard` does once: checks, first values, and cutting parameters into shards."""

@@ -1,0 +1,79 @@
+"""Turns a plain model into a sharded one, a unit at a time, so that the device never holds all of it."""
+
+from collections.abc import Callable
+from itertools import groupby
+
+import torch
+from torch import nn
+
+from shardwise import _torch
+from shardwise.comm.control.refcount import Reference
+from shardwise.comm.mesh import Mesh
+from shardwise.engine.bucket import Bucket, Slot
+from shardwise.engine.sharding import Sharding
+from shardwise.engine.unit import Unit
+from shardwise.layout import FlatLayout
+from shardwise.planning.precision import exempt_parameters, sort_into_buckets
+from shardwise.planning.units import UnitPlan, outsized_unit
+from shardwise.tensor.parameter import shard_in_place
+
+# Writes this rank's slice of a bucket, given its parameters in the order of its slots. Every rank calls it.
+Fill = Callable[[Bucket, list[nn.Parameter]], None]
+
+
+def fill_from_first_rank(bucket: Bucket, parameters: list[nn.Parameter]) -> None:
+    mesh = bucket.sharding.mesh
+    whole = torch.zeros(bucket.layout.numel, dtype=bucket.dtype, device=mesh.device)
+    if mesh.group.rank == 0:
+        for slot, parameter in zip(bucket.slots.values(), parameters, strict=True):
+            slot.view_in(whole).copy_(parameter)
+    whole = mesh.broadcast(whole, f"sharding {bucket.unit.label}")
+    bucket.flat.local.copy_(whole.view(mesh.shards, -1)[mesh.index])
+
+
+def shard_parameters(
+    model: nn.Module, plans: list[UnitPlan], sharding: Sharding, reference: Reference, fill: Fill
+) -> None:
+    """Every rank calls this, inside a region."""
+    order = {parameter: index for index, parameter in enumerate(model.parameters())}
+    settings = sharding.settings
+    exempt = exempt_parameters(model) if settings.precision.compute is not None else set()
+    outsized = outsized_unit(plans, settings.precision, offloaded=settings.host_memory is not None)
+    unit_of: dict[nn.Parameter, Unit] = {}
+    for index, plan in enumerate(plans):
+        unit = Unit(sharding, plan.name, resident=settings.stage < 3 or index == outsized)
+        unit_of.update(dict.fromkeys(plan.parameters.values(), unit))
+        for (dtype, is_exempt, _), members in sort_into_buckets(plan.parameters, exempt).items():
+            layout = FlatLayout.of([p.numel() for p in members.values()], dtype.itemsize, sharding.mesh.shards)
+            unit.buckets.append(bucket := Bucket(unit, layout, dtype, is_exempt))
+            slots = [Slot(bucket, i, name, p.shape, order[p]) for i, (name, p) in enumerate(members.items())]
+            fill(bucket, list(members.values()))
+            for slot, parameter in zip(slots, members.values(), strict=True):
+                gradient = parameter.grad
+                shard_in_place(parameter, slot.new_shard(), reference)
+                if gradient is not None:
+                    slot.contribute(gradient.to_dense().detach())
+    uses = (unit_of[p] for _, p in model.named_parameters(remove_duplicate=False) if p in unit_of)
+    sharding.order_of_use = [unit for unit, _ in groupby(uses)]
+
+
+def place_buffers(model: nn.Module, mesh: Mesh, dtype: torch.dtype | None) -> None:
+    """Give every rank the first rank's buffers, on the device. A buffer that modules share stays shared."""
+    placed: dict[torch.Tensor, torch.Tensor] = {}
+    for module in model.modules():
+        table = _torch.own_buffers(module)
+        for name, buffer in table.items():
+            if buffer is not None:
+                if buffer not in placed:
+                    cast = dtype is not None and buffer.is_floating_point() and not _torch.is_batch_norm(module)
+                    placed[buffer] = _place(buffer, mesh, dtype if cast else None)
+                table[name] = placed[buffer]
+
+
+def _place(buffer: torch.Tensor, mesh: Mesh, dtype: torch.dtype | None) -> torch.Tensor:
+    placed = buffer.to(mesh.device, dtype)
+    if placed.layout == torch.strided:
+        first = mesh.broadcast(placed, "copying rank 0's buffers")
+        if first is not placed and not torch.equal(first, placed):
+            return first
+    return placed

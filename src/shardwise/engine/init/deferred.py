@@ -1,0 +1,251 @@
+"""`deferred_init`: tensors that record what a constructor does to them, and hold no values."""
+
+import copy
+import sys
+import weakref
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+
+from shardwise import _torch
+from shardwise.comm.control.activity import frames
+from shardwise.engine.init.recipe import Memory, Recipe, Replay, Step, name_of
+from shardwise.errors import UnsupportedError
+from shardwise.tensor.operands import Call, Operator
+
+# Weights begin as one of these. Other factories, such as arange, run at once.
+_FACTORIES = {"empty", "empty_strided", "zeros", "ones", "full", "eye", "rand", "randn", "normal"}
+_OVERWRITES = {"uniform_", "normal_", "fill_", "zero_", "copy_"}
+_COPIES = {"clone", "_to_copy"}
+_NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+
+_alive: "weakref.WeakValueDictionary[int, DeferredTensor]" = weakref.WeakValueDictionary()
+
+
+@contextmanager
+def deferred_init() -> Iterator[None]:
+    """Build a model without allocating its weights.
+
+    What the constructor does to each weight is recorded, and `shard` replays it one weight at a time, unless
+    `weights=` supplies the value. Buffers and other tensors get their values when the block ends. Random values follow
+    `torch.manual_seed` and are the same at any world size, but are not the ones that the constructor draws by itself.
+    """
+    earlier = list(_alive.values())
+    with _Recording():  # type: ignore[no-untyped-call]
+        yield
+    tensors = list(_alive.values())
+    waiting = {tensor._memory for tensor in earlier} | {t._memory for t in tensors if isinstance(t, nn.Parameter)}
+    del earlier
+    replay = Replay()
+    for tensor in tensors:
+        if tensor._memory not in waiting:
+            become(tensor, replay(tensor.recipe()))
+
+
+class DeferredTensor(torch.Tensor):
+    """It claims the real device, since initialisers skip meta tensors. Reading it replays it."""
+
+    _memory: Memory
+    _meta: torch.Tensor
+
+    __torch_function__ = _torch.NO_TORCH_FUNCTION
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """After the block, only edits, views and copies are still recorded."""
+        call = Call(Operator(func), args, kwargs or {})
+        name = call.operator.name
+        if name.endswith("_like") or name.startswith("new_"):
+            return call.run(lambda t: torch.empty_like(t._meta, device=call.kwargs.get("device") or t.device))  # type: ignore[attr-defined]
+        recorded = call.operator.written or func.is_view or name in _COPIES or _torch.is_composite(func)
+        return _record(call) if recorded or "c10d" in func.namespace else _run_now(call)
+
+    def recipe(self) -> Recipe:
+        memory, offset = self._memory, int(self.storage_offset())
+        return Recipe(memory, len(memory.steps), self.dtype, self.shape, self.stride(), offset)
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        if not isinstance(value, DeferredTensor):
+            value = _record(Call(Operator(torch.ops.aten.clone.default), (value.detach(),), {}))
+        assert isinstance(value, DeferredTensor)
+        self._rebind(value._meta, value._memory)
+
+    def tolist(self) -> Any:
+        return _value(self).tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = _value(self).numpy(force=force)
+        array.flags.writeable = False  # It is a copy, so a write would be lost.
+        return array
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"DeferredTensor(shape={tuple(self.shape)}, dtype={self.dtype})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        twin = self.detach().clone().requires_grad_(self.requires_grad)
+        vars(twin).update(copy.deepcopy({k: v for k, v in vars(self).items() if k not in ("_memory", "_meta")}, memo))
+        return twin
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _like(self, _value(self)).__reduce_ex__(protocol)
+
+    def _rebind(self, meta: torch.Tensor, memory: Memory) -> None:
+        twin = _wrap(meta, memory)
+        _torch.native_data.__set__(self, twin)
+        self._meta, self._memory = twin._meta, memory
+
+
+def become(tensor: torch.Tensor, value: torch.Tensor) -> None:
+    """Turn a deferred or meta tensor into a plain one, in place, so that whoever holds it need not know."""
+    _torch.swap_contents(tensor, _like(tensor, value))
+    _alive.pop(id(tensor), None)
+    for name in ("_memory", "_meta", _torch.PARAMETER_MARK):
+        vars(tensor).pop(name, None)
+
+
+def address_of(tensor: torch.Tensor) -> Hashable:
+    """Equal for tensors that begin at the same place in memory, or would if they had any."""
+    if isinstance(tensor, DeferredTensor):
+        return tensor._memory, tensor.storage_offset()
+    if tensor.is_meta:
+        return _torch.storage_id(tensor), tensor.storage_offset()
+    return tensor.device, tensor.data_ptr()
+
+
+class _Recording(_torch.DispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if DeferredTensor in types or (name_of(func) in _FACTORIES and _is_ordinary_factory(args, kwargs)):
+            return _record(Call(Operator(func), args, kwargs))
+        return func(*args, **kwargs)
+
+
+def _is_ordinary_factory(args: Any, kwargs: dict[str, Any]) -> bool:
+    has_tensors = any(isinstance(value, torch.Tensor) for value in (*args, *kwargs.values()))
+    return not has_tensors and str(kwargs.get("device")) != "meta" and kwargs.get("layout") in (None, torch.strided)
+
+
+def _record(call: Call) -> Any:
+    func, written = call.operator.func, call.written()
+    if "c10d" in func.namespace or (func.is_view and _torch.is_scattering(frames(sys._getframe()))):
+        raise UnsupportedError(
+            "a weight from deferred_init() has no values to send. Call shard() first. For tensor parallelism, seed "
+            "the ranks alike and pass src_data_rank=None to parallelize_module"
+        )
+    if _torch.is_composite(func):
+        return _torch.run_composite(func, *call.args, **call.kwargs)
+    if any(not isinstance(tensor, DeferredTensor) for tensor in written) or _NEEDS_VALUES.intersection(func.tags):
+        return _run_now(call)
+    if str(call.kwargs.get("device")) == "meta":
+        return _on_meta(call)
+    if torch.Tag.inplace_view in func.tags or call.operator.name in ("set_", "resize_"):
+        return _reshape_in_place(call)
+    if written:
+        return _record_write(call, written)
+    try:
+        results = _on_meta(call)
+    except NotImplementedError:
+        return _run_now(call)
+    return _record_results(call, results)
+
+
+def _record_write(call: Call, written: list[Any]) -> Any:
+    shapes = [tensor.shape for tensor in written]
+    _on_meta(call)  # Raises what the real operation would, and resizes `out=`.
+    for tensor, shape in zip(written, shapes, strict=True):
+        if tensor._meta.shape != shape:
+            _follow_meta(tensor)
+    target, memories = written[0], tuple({tensor._memory: None for tensor in written})
+    overwrites = (
+        call.operator.name in _OVERWRITES
+        and target.is_contiguous()
+        and target.nbytes == target._memory.nbytes
+        and all(getattr(other, "_memory", None) is not target._memory for other in call.tensors()[1:])
+    )
+    step = _step(call)._replace(written=memories, overwrites=overwrites)
+    for memory in memories:
+        memory.steps.append(step)
+    returns = len(_torch.schema(call.operator.func).returns)
+    return None if returns == 0 else written[0] if returns == 1 else tuple(written)
+
+
+def _record_results(call: Call, results: Any) -> Any:
+    """A result that shares an operand's meta storage is a view of the same memory."""
+    operands = [tensor for tensor in call.tensors() if isinstance(tensor, DeferredTensor)]
+    memories = {_torch.storage_id(tensor._meta): tensor._memory for tensor in operands}
+    device = call.kwargs.get("device") or next((tensor.device for tensor in call.tensors()), "cpu")
+    leaves, structure = tree_flatten(results)
+    step = None
+    for index, meta in enumerate(leaves):
+        if isinstance(meta, torch.Tensor):
+            if (memory := memories.get(_torch.storage_id(meta))) is None:
+                step = step or _step(call)
+                memory = Memory(meta.untyped_storage().nbytes(), torch.device(device), [step._replace(output=index)])
+            leaves[index] = _wrap(meta, memory)
+    return tree_unflatten(leaves, structure)
+
+
+def _reshape_in_place(call: Call) -> torch.Tensor:
+    if call.operator.name == "set_":
+        raise UnsupportedError("set_() cannot be recorded by deferred_init(). Assign to .data in its place")
+    _on_meta(call)
+    _follow_meta(call.args[0])
+    return call.args[0]  # type: ignore[no-any-return]
+
+
+def _follow_meta(tensor: DeferredTensor) -> None:
+    memory = tensor._memory
+    memory.nbytes = tensor._meta.untyped_storage().nbytes()
+    tensor._rebind(tensor._meta, memory)
+
+
+def _step(call: Call) -> Step:
+    def frozen(tensor: torch.Tensor) -> Recipe | torch.Tensor:
+        return tensor.recipe() if isinstance(tensor, DeferredTensor) else tensor.detach().clone()
+
+    seed = None
+    if call.operator.random:
+        generator = next((leaf for leaf in tree_leaves(call[1:]) if isinstance(leaf, torch.Generator)), None)
+        seed = int(torch.randint(2**62, (), generator=generator, device=generator.device if generator else "cpu"))
+    args, kwargs = tree_map_only(torch.Tensor, frozen, _without_generator(call)[1:])
+    return Step(call.operator.func, args, kwargs, torch.get_default_dtype(), seed)
+
+
+def _without_generator(call: Call) -> Call:
+    return Call(call.operator, *tree_map_only(torch.Generator, lambda generator: None, call[1:]))
+
+
+def _on_meta(call: Call) -> Any:
+    call = _without_generator(call)
+    if "device" in call.operator.parameters:
+        call = call._replace(kwargs={**call.kwargs, "device": torch.device("meta"), "pin_memory": None})
+    return call.run(lambda tensor: tensor._meta if isinstance(tensor, DeferredTensor) else tensor.to("meta"))
+
+
+def _run_now(call: Call) -> Any:
+    return call.run(lambda tensor: _value(tensor) if isinstance(tensor, DeferredTensor) else tensor)
+
+
+def _value(tensor: DeferredTensor) -> torch.Tensor:
+    return Replay()(tensor.recipe())
+
+
+def _wrap(meta: torch.Tensor, memory: Memory) -> DeferredTensor:
+    offset = int(meta.storage_offset())
+    tensor = _torch.make_wrapper(DeferredTensor, meta.shape, meta.stride(), offset, meta.dtype, memory.device)
+    tensor._meta, tensor._memory = meta.as_strided(meta.shape, meta.stride(), offset), memory
+    _alive[id(tensor)] = tensor
+    return tensor
+
+
+def _like(tensor: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    return nn.Parameter(value, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else value

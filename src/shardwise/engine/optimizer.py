@@ -1,0 +1,205 @@
+"""Makes `step()` of any optimizer one write, through torch's global step hooks, and shards its state."""
+
+import functools
+import sys
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.weak import WeakIdKeyDictionary
+
+from shardwise import _torch
+from shardwise.comm.control.activity import frames
+from shardwise.comm.control.barrier import Barriers, Region
+from shardwise.comm.mesh import Mesh
+from shardwise.tensor.assign import own_copy
+from shardwise.tensor.operands import fingerprint, lines_up, map_tensors
+from shardwise.tensor.parameter import ShardedParameter, sharded_part
+from shardwise.tensor.shard import BaseSharding, Shard
+from shardwise.tensor.sharded import ShardedTensor
+
+# Plain parameters that are meant to differ between ranks.
+ignored = WeakIdKeyDictionary()
+
+# These have a scalar parameter's shape without being one value for each element.
+_COUNTERS = {"step", "mu_product", "eta", "mu"}
+
+
+class _Step:
+    """One call of `step()`. It opens a region in each group whose parameters the optimizer has."""
+
+    def __init__(self, optimizer: Optimizer, parts: dict[torch.Tensor, ShardedParameter], frame: FrameType) -> None:
+        parameters = parts.values()
+        self.frame = frame
+        self._optimizer, self._parts = optimizer, parts
+        self._shardings: list[BaseSharding] = list(dict.fromkeys(parameter._shard.sharding for parameter in parameters))
+        meshes: dict[Barriers, Mesh] = {sharding.barriers: sharding.mesh for sharding in self._shardings}
+        in_files = [sharding for sharding in self._shardings if sharding.keep_state]
+        self._in_files = [p for p, part in parts.items() if part._shard.sharding in in_files] if in_files else []
+        # Inside another optimizer's step, the region is already open.
+        self._meshes = {barriers: mesh for barriers, mesh in meshes.items() if barriers.region is None}
+
+    def begin(self) -> None:
+        optimizer = self._optimizer
+        rates = ", ".join(f"{group['lr']:g}" for group in optimizer.param_groups if type(group.get("lr")) is float)
+        doing = f"running {type(optimizer).__name__}.step()"
+        stray = [p.grad for p in _parameters(optimizer) if p not in self._parts and p not in ignored]
+        note = f" with lr={rates}" if rates else ""
+        if any(gradient is not None for gradient in stray):
+            note += " on some parameters outside the sharded model, whose gradients are not averaged"
+        for barriers in self._meshes:
+            names = [p._shard.name for p in self._parts.values() if p._shard.sharding.barriers is barriers]
+            details = fingerprint([str(names), _settings(optimizer), stray])
+            barriers.begin_write(Region(doing, single_operation=False, owner=self.frame), details, note)
+        for sharding in self._shardings:
+            sharding.optimizer_state = {
+                key: entry for key, entry in sharding.optimizer_state.items() if entry[0]() is not None
+            }
+        for parameter, part in self._parts.items():
+            if state := optimizer.state.get(parameter):
+                _shard_state(part, state)
+        for parameter in self._in_files:
+            if type(state := optimizer.state[parameter]) is dict:
+                optimizer.state[parameter] = _StateInFiles(state)
+
+    def end(self) -> None:
+        for parameter in self._in_files:
+            if isinstance(state := self._optimizer.state.pop(parameter, None), _StateInFiles):
+                state = dict(state)
+            if state != {}:
+                self._optimizer.state[parameter] = state
+        shards: defaultdict[BaseSharding, list[Shard]] = defaultdict(list)
+        for parameter, part in self._parts.items():
+            if isinstance(state := self._optimizer.state.get(parameter), dict):
+                values = state.values() if part is parameter else map(_inside, state.values())
+                shards[part._shard.sharding] += [value._shard for value in values if type(value) is ShardedTensor]
+        for sharding, kept in shards.items():
+            sharding.optimizer_state[id(self._optimizer)] = weakref.ref(self._optimizer), kept
+        for barriers in self._meshes:
+            barriers.end_write()
+
+    def around(self, closure: Callable[[], Any]) -> Any:
+        """A closure runs forward and backward, where ranks may differ, so the write pauses for it."""
+        self.end()
+        loss = closure()
+        self.begin()
+        for barriers, mesh in self._meshes.items():
+            loss = _average(loss, barriers, mesh)
+        return loss
+
+
+class _StateInFiles(dict[str, Any]):
+    """A parameter's state during a step, under `offload=folder`. Each tensor moves to a file as soon as it is made."""
+
+    def __init__(self, state: dict[str, Any]) -> None:
+        for key, value in state.items():
+            self[key] = value
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        is_state = type(value) is ShardedTensor and value._shard.slot is None
+        if is_state and (keep := value._shard.sharding.keep_state):
+            value._shard.local = keep(value._shard.local)
+        super().__setitem__(key, value)
+
+
+_steps: list[_Step] = []
+_seen: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+
+
+def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _settings(optimizer: Optimizer) -> list[Any]:
+    """Ranks whose learning rates differ would each move their own range differently."""
+    kinds = (bool, int, float, str, tuple, torch.Tensor)
+    return [value for group in optimizer.param_groups for value in group.values() if isinstance(value, kinds)]
+
+
+def _follow_parameters(optimizer: Optimizer) -> None:
+    """`shard` may have moved the parameters of an optimizer that had state. It goes where `load_state_dict` puts it.
+
+    State in a sharded parameter's shape is left to `_shard_state`, so that the device never holds it whole.
+    """
+    for group in optimizer.param_groups:
+        counts_on_device = group.get("fused") or group.get("capturable")
+        for parameter in group["params"]:
+            is_sharded, state = sharded_part(parameter) is not None, optimizer.state.get(parameter)
+            if not isinstance(state, dict) or not (is_sharded or parameter in ignored):
+                continue
+            move = functools.partial(_move_plain, device=parameter.device)
+            for key, value in state.items():
+                stays = key == "step" and not counts_on_device and getattr(value, "is_cpu", True)
+                if not stays and not (is_sharded and _has_one_value_each(key, value, parameter)):
+                    state[key] = map_tensors(move, value)
+
+
+def _move_plain(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    return tensor.to(device) if type(tensor) is torch.Tensor else tensor
+
+
+def _has_one_value_each(key: str, value: Any, parameter: torch.Tensor) -> bool:
+    return isinstance(value, torch.Tensor) and key not in _COUNTERS and value.shape == parameter.shape
+
+
+def _shard_state(parameter: ShardedParameter, state: Any) -> None:
+    """State that was made before `shard`, or loaded, is whole. It would work, but save no memory."""
+    placement = parameter._shard.placement
+    for key, value in state.items() if isinstance(state, dict) else ():
+        if type(value) is ShardedTensor and value._shard.placement is placement:
+            continue
+        whole = _inside(value)
+        if _has_one_value_each(key, whole, parameter) and not lines_up(whole, parameter):
+            sharded = parameter._like(own_copy(whole, parameter).to(parameter.device))
+            state[key] = sharded if whole is value else _torch.make_dtensor(_torch.dtensor_spec(value), sharded)
+
+
+def _inside(value: Any) -> Any:
+    return _torch.local_tensor(value) if _torch.is_dtensor(value) else value
+
+
+def _average(loss: Any, barriers: Barriers, mesh: Mesh) -> Any:
+    """A line search must see the loss whose gradient it sees: the mean over ranks."""
+    scalar = isinstance(loss, float) or (isinstance(loss, torch.Tensor) and loss.numel() == 1)
+    if mesh.group.size == 1 or not all(barriers.share("averaging the closure's loss", scalar)):
+        return loss
+    total = torch.as_tensor(loss, dtype=torch.float64).detach().to(mesh.device, copy=True).view(1)
+    mesh.run(lambda: mesh.across_shards.all_reduce(total), "averaging the closure's loss")
+    mesh.run(lambda: mesh.across_replicas.all_reduce(total), "averaging the closure's loss")
+    mean = total / mesh.group.size
+    return mean.item() if isinstance(loss, float) else mean.to(loss).view_as(loss)
+
+
+def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    parts = {parameter: part for parameter in _parameters(optimizer) if (part := sharded_part(parameter)) is not None}
+    if optimizer not in _seen:
+        _seen.add(optimizer)
+        _follow_parameters(optimizer)
+    if not parts:
+        return None
+    running = list(frames(sys._getframe(1)))  # Not this frame, which would then hold itself.
+    _steps[:] = [step for step in _steps if step.frame in running]  # The others raised.
+    step = _Step(optimizer, parts, _torch.optimizer_step_frame(running))
+    step.begin()
+    _steps.append(step)
+    if len(args) > 1 and callable(args[1]):
+        return (args[0], functools.partial(step.around, args[1]), *args[2:]), kwargs
+    if callable(closure := kwargs.get("closure")):
+        return args, {**kwargs, "closure": functools.partial(step.around, closure)}
+    return None
+
+
+def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if _steps and _steps[-1].frame is _torch.optimizer_step_frame(frames(sys._getframe())):
+        _steps.pop().end()
+
+
+@functools.cache
+def install_hooks() -> None:
+    register_optimizer_step_pre_hook(_torch.never_compiled(_before_step))
+    register_optimizer_step_post_hook(_torch.never_compiled(_after_step))
