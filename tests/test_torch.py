@@ -44,10 +44,10 @@ def test_groups():
 
 def test_storage(tmp_path):
     tensor = torch.zeros(4)
-    holders, version = _torch.storage_holders(tensor), _torch.version(tensor)
+    holders, version = _torch.storage_holders(_torch.storage_id(tensor)), _torch.version(tensor)
     view = tensor[1:].add_(1)
     assert _torch.storage_id(view) == _torch.storage_id(tensor) != _torch.storage_id(tensor.clone())
-    assert (_torch.storage_holders(tensor), _torch.version(tensor)) == (holders + 1, version + 1)
+    assert (_torch.storage_holders(_torch.storage_id(tensor)), _torch.version(tensor)) == (holders + 1, version + 1)
 
     (tmp_path / "file").write_bytes(bytes(8))
     private = torch.from_file(str(tmp_path / "file"), shared=False, size=8, dtype=torch.uint8).fill_(1)
@@ -69,7 +69,7 @@ def test_subclasses():
     assert type(light) is Light and type(light + 1) is torch.Tensor
     light.add_(1)
     assert (plain.sum(), _torch.version(plain)) == (2, 1)
-    hollow = _torch.make_wrapper(Hollow, (2, 3), (1, 2), 0, torch.half, "cpu")
+    hollow = _torch.make_wrapper(Hollow, (2, 3), (1, 2), 0, dtype=torch.half, device="cpu")
     assert (hollow.shape, hollow.stride(), hollow.dtype) == ((2, 3), (1, 2), torch.half)
     _torch.allow_in_foreach(Light)
     assert torch.utils._foreach_utils._has_foreach_support([light], light.device)
@@ -164,9 +164,9 @@ def test_modules():
     assert _torch.own_parameters(norm)["bias"] is norm.bias
     assert _torch.own_buffers(norm)["running_var"] is norm.running_var
     norm.register_forward_pre_hook(lambda *_: calls.append(_torch.count_module_calls(frames(sys._getframe()))))
-    _torch.prepend_forward_pre_hook(norm, -1, lambda module, args, kwargs: calls.append(kwargs), with_kwargs=True)
+    _torch.prepend_forward_pre_hook(norm, -1, lambda module, args, kwargs: calls.append(kwargs))
     _torch.add_final_forward_hook(norm, -1, lambda *_: calls.append("final"))
-    _torch.before_load_state_dict(norm, lambda state, prefix, *_: calls.append(prefix))
+    _torch.before_load_state_dict(norm, lambda table, state, prefix, *_: calls.append(prefix))
     with pytest.raises(ValueError, match="2D or 3D"):
         norm(torch.ones(1))
     nn.Sequential(norm).load_state_dict(nn.Sequential(norm).state_dict())

@@ -4,19 +4,22 @@ import copy
 import ctypes
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from datetime import timedelta
+from functools import cache, partial
+from operator import attrgetter
 from types import FrameType
 from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
+import torch.utils.checkpoint
 from torch import nn
 
 Operator = torch._ops.OpOverload
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_T = TypeVar("_T", bound=torch.Tensor)
 _C: Any = torch._C
 
 # Distributed
@@ -67,10 +70,7 @@ def current_frame_of(thread: int) -> FrameType | None:
 # Storage
 
 storage_id: Callable[[torch.Tensor], int] = _C._storage_address
-
-
-def storage_holders(tensor: torch.Tensor) -> int:
-    return int(_C._storage_Use_Count(storage_id(tensor)))
+storage_holders: Callable[[int], int] = _C._storage_Use_Count  # by `storage_id`
 
 
 def advise_memory(tensor: torch.Tensor, advice: int) -> None:
@@ -78,8 +78,7 @@ def advise_memory(tensor: torch.Tensor, advice: int) -> None:
     ctypes.CDLL(None).madvise(ctypes.c_void_p(tensor.data_ptr()), ctypes.c_size_t(tensor.nbytes), advice)
 
 
-def version(tensor: torch.Tensor) -> int:
-    return tensor._version
+version: Callable[[torch.Tensor], int] = attrgetter("_version")
 
 
 def is_view(tensor: torch.Tensor) -> bool:
@@ -95,16 +94,14 @@ def keeping_versions(tensors: Iterable[torch.Tensor]) -> Any:
 
 NO_TORCH_FUNCTION = _C._disabled_torch_function_impl
 no_subclass_functions = _C.DisableTorchFunctionSubclass
+no_torch_functions = _C.DisableTorchFunction
+no_inference_mode = partial(_C._InferenceMode, False)
 native_grad = _C.TensorBase.grad
+native_grad_dtype = _C.TensorBase.grad_dtype
 native_data = _C.TensorBase.data
-as_subclass: Callable[[type[Any], torch.Tensor], torch.Tensor] = torch.Tensor._make_subclass
-
-
-def make_wrapper(
-    cls: type[_T], shape: Sequence[int], stride: Sequence[int] | None, offset: int, dtype: torch.dtype, device: Any
-) -> _T:
-    """A tensor with a shape and no memory."""
-    return torch.Tensor._make_wrapper_subclass(cls, shape, stride, offset, dtype=dtype, device=device)
+as_subclass: Callable[..., torch.Tensor] = torch.Tensor._make_subclass
+make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass  # a tensor with a shape and no memory
+set_data: Callable[[torch.Tensor, torch.Tensor], None] = native_data.__set__
 
 
 def swap_contents(first: torch.Tensor, second: torch.Tensor) -> None:
@@ -153,12 +150,171 @@ def run_composite(operator: Operator, *args: Any, **kwargs: Any) -> Any:
 
 
 foreach_norm: Callable[..., Sequence[torch.Tensor]] = torch._foreach_norm
+foreach_copy: Callable[..., None] = torch._foreach_copy_
+foreach_divide: Callable[..., None] = torch._foreach_div_
+
+# Parameters whose data is replaced
+
+_SPARE_KEY = "DeferredInit"  # above autograd. Torch reserves it for a library that is no longer kept.
+_SPARE_KEYS = _C.DispatchKeySet(_C._dispatch_key_parse(_SPARE_KEY))
+_COMPATIBLE = "_has_compatible_shallow_copy_type"  # which setting `.data` asks first
+LEAF_FUNCTIONS = {getattr(torch, _COMPATIBLE), _C.TensorBase._use_count, _C.TensorBase._is_view}
+tensor_hooks: Callable[[torch.Tensor], Any] = attrgetter("_backward_hooks")
+
+
+class _Placeholder(torch.Tensor):
+    """Tools that add up the memory of all plain tensors must not take it for one."""
+
+    __torch_function__ = NO_TORCH_FUNCTION
+
+
+class _Hollow(_Placeholder):
+    __torch_dispatch__: Any = print  # Wrappers need one. It is never called.
+
+
+_libraries: dict[str, Any] = {}  # by namespace
+_claimed = {f"aten::{_COMPATIBLE}"}
+_operator_named = cache(torch._library.utils.lookup_op)
+
+
+def claim_spare_key(run: Callable[..., Any], device: torch.device) -> None:
+    """Send every operator on a placeholder to `run(operator, *args, **kwargs)`.
+
+    A fallback alone fails an assertion under a dispatch mode or beside a tensor subclass. So each operator that exists
+    by now gets a kernel of its own.
+    """
+
+    def library(namespace: str) -> Any:
+        if namespace not in _libraries:
+            _libraries[namespace] = _C._dispatch_library("IMPL", namespace, "", __file__, 0)
+        return _libraries[namespace]
+
+    @skipped_by_compiler
+    def kernel(name: str, /, *args: Any, **kwargs: Any) -> Any:
+        return run(_operator_named(name), *args, **kwargs)
+
+    if not _libraries:
+        library("_").fallback(_SPARE_KEY, run, False)
+        library("aten").impl(_COMPATIBLE, _SPARE_KEY, torch.library.fallthrough_kernel, False)
+    for name in set(_C._dispatch_get_all_op_names()) - _claimed:
+        _claimed.add(name)
+        library(name.partition("::")[0]).impl(name, _SPARE_KEY, partial(kernel, name), False)
+    if device.type not in ("cpu", "cuda", "xpu") and device.type not in _claimed:
+        _claimed.add(device.type)  # Torch lets `.data` change dispatch keys only on its built-in devices.
+        with warnings.catch_warnings(action="ignore"):
+            library("aten").impl(_COMPATIBLE, _SPARE_KEY, lambda first, second: True, False)
+
+
+def make_placeholder(
+    shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
+    """A plain tensor with no memory and the spare key, which it passes on to a tensor whose data it becomes."""
+    with no_inference_mode(), no_torch_functions(), _C._DisableTorchDispatch():
+        hollow = make_wrapper(_Hollow, shape, stride, dtype=dtype, device=device, _extra_dispatch_keys=_SPARE_KEYS)
+        set_data(plain := torch.empty(0, dtype=dtype, device="cpu"), hollow)
+    _C._set_throw_on_mutable_data_ptr(plain)
+    plain.__class__ = _Placeholder
+    return plain
+
+
+def is_placeholder(tensor: torch.Tensor) -> bool:
+    return bool((_C._dispatch_keys(tensor) & _SPARE_KEYS).raw_repr() == _SPARE_KEYS.raw_repr())
+
+
+def replace_data(parameter: torch.Tensor, placeholder: torch.Tensor) -> None:
+    """With another dtype or device, autograd makes a new node to fill `.grad`. The old one's hooks move to it."""
+    hooks = accumulator_hooks(parameter)
+    with no_torch_functions():
+        if (parameter.is_meta or parameter.is_inference()) and not is_placeholder(parameter):
+            swap_contents(parameter, nn.Parameter(torch.empty(0, device="cpu"), parameter.requires_grad))
+        set_data(parameter, placeholder)
+    if hooks is not None:
+        old, tables = hooks
+        with no_torch_functions(), _C._ExcludeDispatchKeyGuard(_SPARE_KEYS):
+            new = torch.autograd.graph.get_gradient_edge(parameter).node
+        if new is not old:
+            old.metadata["successor"] = new  # Whoever keeps the old node alive keeps the new one.
+            for register, table in zip((new.register_prehook, new.register_hook), tables, strict=True):
+                for key in list(table):
+                    register(lambda *grads, key=key, table=table: table[key](*grads) if key in table else None)
+
+
+def sharing_version(parameter: torch.Tensor, wrapper: torch.Tensor) -> Any:
+    """A tensor like `wrapper`, without its attributes, whose version counter is `parameter`'s."""
+    with no_torch_functions(), _C._ExcludeDispatchKeyGuard(_SPARE_KEYS):
+        result = as_subclass(type(wrapper), parameter)
+    with no_torch_functions(), _C._DisableTorchDispatch():
+        set_data(result, wrapper)
+    return result
+
+
+def is_parameter_constructor(frame: FrameType) -> bool:
+    return frame.f_code is nn.Parameter.__new__.__code__
+
 
 # Autograd
 
 
+graph_task: Callable[[], int] = _C._current_graph_task_id  # -1 outside backward
+_CUSTOM_BACKWARDS = {
+    f.__code__ for name, f in vars(torch.autograd.function.BackwardCFunction).items() if "apply" in name
+}
+
+
 def in_backward() -> bool:
-    return bool(_C._current_graph_task_id() != -1)
+    return graph_task() >= 0
+
+
+def in_custom_forward() -> bool:
+    """Inside an `autograd.Function`'s forward, which is one of two places where forward-mode AD is off."""
+    return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def in_custom_node() -> bool:
+    """Whether autograd is running an `autograd.Function`'s backward, or one of its hooks."""
+    return isinstance(_C._current_autograd_node(), torch.autograd.function.BackwardCFunction)
+
+
+def custom_backward_frame() -> FrameType | None:
+    """The call of an `autograd.Function`'s backward, unless autograd is running a hook or another kind of node."""
+    if in_custom_node():
+        frame: FrameType | None = sys._getframe()
+        while frame is not None and frame.f_code is not torch.autograd.graph._engine_run_backward.__code__:
+            if frame.f_code in _CUSTOM_BACKWARDS:
+                return frame
+            frame = frame.f_back
+    return None
+
+
+def in_checkpoint() -> bool:
+    """Inside either run of a function under non-reentrant checkpointing."""
+    return (hooks := saved_tensor_hooks()) is not None and getattr(
+        hooks[0], "__module__", ""
+    ) == "torch.utils.checkpoint"
+
+
+def is_checkpoint_comparing(frame: FrameType) -> bool:
+    return frame.f_code is torch.utils.checkpoint._default_meta_extractor.__code__ and in_backward()
+
+
+def accumulator_hooks(parameter: torch.Tensor) -> tuple[Any, list[dict[int, Any]]] | None:
+    """The node that fills `.grad`, and its tables of hooks to run before and after, if it has any hook."""
+    if not (parameter.requires_grad and is_in_a_graph(parameter)):
+        return None
+    node = torch.autograd.graph.get_gradient_edge(parameter).node
+    handles = [node.register_prehook(print), node.register_hook(print)]
+    for handle in handles:
+        handle.remove()
+    tables: list[Any] = [handle.hooks_dict_ref() for handle in handles]
+    return (node, tables) if any(tables) else None
+
+
+def total_norm_arguments() -> Any:
+    """The tensors and the order, inside `get_total_norm` or `clip_grad_norm_`. Otherwise None."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code.co_name != "_get_total_norm":
+        frame = frame.f_back
+    return frame and (frame.f_locals["tensors"], frame.f_locals["norm_type"])
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -176,18 +332,14 @@ def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., torch.T
     return cast(Callable[..., torch.Tensor], super(torch.autograd.Function, function).apply)  # type: ignore[misc]
 
 
-def saved_tensor_hooks() -> tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]] | None:
-    """The innermost pair of hooks."""
-    return _C._autograd._top_saved_tensors_default_hooks(True)  # type: ignore[no-any-return]
-
-
+Hooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
+saved_tensor_hooks: Callable[[], Hooks | None] = partial(_C._autograd._top_saved_tensors_default_hooks, True)
 push_saved_tensor_hooks: Callable[[Any, Any], None] = _C._autograd._push_saved_tensors_default_hooks
 pop_saved_tensor_hooks: Callable[[], None] = _C._autograd._pop_saved_tensors_default_hooks
 in_function_transform: Callable[[], bool] = _C._are_functorch_transforms_active
 
 
-def profiler_is_on() -> bool:
-    return bool(torch.autograd.profiler._is_profiler_enabled)
+profiler_is_on: Callable[[], bool] = _C._autograd._profiler_enabled
 
 
 def compiler_is_inspecting() -> bool:
@@ -203,6 +355,31 @@ def skipped_by_compiler(function: _Function) -> _Function:
     return function
 
 
+def frame_not_compiled(function: _Function) -> _Function:
+    """As `skipped_by_compiler`, but the compiler stays on for what it calls."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(function.__code__, skip)
+    return function
+
+
+current_compiler: Callable[[], Any] = _C._dynamo.eval_frame.get_eval_frame_callback  # None outside torch.compile
+
+
+@frame_not_compiled
+def call_with_compiler(compiler: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    before = _C._dynamo.eval_frame.set_eval_frame(compiler)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _C._dynamo.eval_frame.set_eval_frame(before)
+
+
+function_mode: Callable[[], Any] = torch.overrides._get_current_function_mode  # the innermost
+push_function_mode: Callable[[Any], None] = _C._push_on_torch_function_stack
+pop_function_mode: Callable[[], Any] = _C._pop_torch_function_stack
+
+
 def never_compiled(function: _Function) -> _Function:
     """`torch.compiler.disable`, without importing the compiler until the first call."""
     return cast(_Function, torch._disable_dynamo(function))
@@ -211,12 +388,10 @@ def never_compiled(function: _Function) -> _Function:
 # Modules
 
 
-def own_parameters(module: nn.Module) -> dict[str, Any]:
-    return module._parameters
-
-
-def own_buffers(module: nn.Module) -> dict[str, Any]:
-    return module._buffers
+own_parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
+own_buffers: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
+forward_hooks: Callable[[nn.Module], dict[int, Any]] = attrgetter("_forward_hooks")
+forward_pre_hooks: Callable[[nn.Module], dict[int, Any]] = attrgetter("_forward_pre_hooks")
 
 
 def call_hooks(module: nn.Module) -> list[dict[int, Any]]:
@@ -227,11 +402,16 @@ def is_batch_norm(module: nn.Module) -> bool:
     return isinstance(module, nn.modules.batchnorm._BatchNorm)
 
 
-def prepend_forward_pre_hook(module: nn.Module, id: int, hook: Callable[..., Any], with_kwargs: bool = False) -> None:
+def prepend_forward_pre_hook(module: nn.Module, id: int, hook: Callable[..., Any]) -> None:
+    """It gets keyword arguments too."""
     module._forward_pre_hooks[id] = hook
     cast(Any, module._forward_pre_hooks).move_to_end(id, last=False)
-    if with_kwargs:
-        module._forward_pre_hooks_with_kwargs[id] = True
+    module._forward_pre_hooks_with_kwargs[id] = True
+
+
+def prepend_forward_hook(module: nn.Module, id: int, hook: Callable[..., Any]) -> None:
+    module._forward_hooks[id] = hook
+    cast(Any, module._forward_hooks).move_to_end(id, last=False)
 
 
 def add_final_forward_hook(module: nn.Module, id: int, hook: Callable[..., None]) -> None:
@@ -240,9 +420,17 @@ def add_final_forward_hook(module: nn.Module, id: int, hook: Callable[..., None]
     module._forward_hooks_always_called[id] = True
 
 
+def remove_forward_hook(module: nn.Module, id: int) -> None:
+    module._forward_hooks.pop(id, None)
+    module._forward_hooks_always_called.pop(id, None)
+
+
 def before_load_state_dict(module: nn.Module, hook: Callable[..., None]) -> None:
-    """The public form keeps a weak reference to the module, which `deepcopy` and pickle do not always survive."""
-    module._register_load_state_dict_pre_hook(hook)
+    """The public form keeps a weak reference to the module, which `deepcopy` and pickle do not always survive.
+
+    So `hook` gets the module's own parameters in its place.
+    """
+    module._register_load_state_dict_pre_hook(partial(hook, module._parameters))
 
 
 def refresh_cached_weights(module: nn.Module) -> None:
@@ -252,7 +440,7 @@ def refresh_cached_weights(module: nn.Module) -> None:
 
 
 def count_module_calls(frames: Iterable[FrameType]) -> int:
-    return sum(frame.f_code is nn.Module._call_impl.__code__ for frame in frames)
+    return [frame.f_code for frame in frames].count(nn.Module._call_impl.__code__)
 
 
 def optimizer_step_frame(frames: Iterable[FrameType]) -> FrameType:

@@ -19,15 +19,13 @@ from shardwise.comm.mesh_option import MeshLike, data_ranks
 from shardwise.comm.shared_memory import choose_transport
 from shardwise.comm.start import settle_on_device, start_process_group
 from shardwise.comm.transport import Transport
-from shardwise.engine import strays
 from shardwise.engine.budget import Budget
 from shardwise.engine.hooks import attach_hooks
-from shardwise.engine.init import build, start
+from shardwise.engine.init import added, build, start
 from shardwise.engine.init.preflight import check_model, check_ranks_agree
 from shardwise.engine.offload import host_memory, mapped_files, parking_hooks
 from shardwise.engine.optimizer import install_hooks
 from shardwise.engine.recompute import recompute_in_backward
-from shardwise.engine.scheduler import Scheduler
 from shardwise.engine.sharding import Settings, Sharding
 from shardwise.errors import UsageError
 from shardwise.planning.footprint import Setup
@@ -36,7 +34,8 @@ from shardwise.planning.precision import Precision, PrecisionLike, resolve_preci
 from shardwise.planning.recompute import Recompute, choose_recomputed
 from shardwise.planning.selectors import Selectors, select_parameters
 from shardwise.planning.sizes import parse_size
-from shardwise.planning.units import Partition, Units, partition, weights_used
+from shardwise.planning.units import Partition, Units, partition
+from shardwise.tensor import redirect
 
 ModelT = TypeVar("ModelT", bound=nn.Module)
 
@@ -116,13 +115,13 @@ def shard(
         sharding = _shard_tensors(model, parts, ignored, sources, way, settings)
 
     attach_hooks(model, parts, dtypes.compute, ignored, place)
-    switches = [_recompute_switch(block, parts) for block in blocks]
+    switches = [_recompute_switch(block) for block in blocks]
     if budget is not None:
         budget.attach(model, sharding, switches, fixed=recompute is not None)
     else:
         for switch in switches:
             switch()
-    strays.mark_ignored(model, ignored)
+    added.watch(model, ignored)
     install_hooks()
     devices.return_freed_memory(place)
     return model
@@ -147,9 +146,12 @@ def _shard_tensors(
     settings: Settings,
 ) -> Sharding:
     mesh = way.mesh
+    redirect.install(mesh.device)
     with torch.inference_mode(False), torch.no_grad(), mesh.group.barriers.write("running shard()"):
-        sharding, reference = Sharding.create(way, settings, Scheduler.of(mesh.group))
-        build.shard_parameters(model, parts.units, sharding, reference, partial(start.fill_bucket, sources))
+        sharding, _reference = Sharding.create(way, settings)  # Soon the parameters hold it.
+        sharding.has_ignored = any(mesh.group.share("running shard()", bool(ignored)))
+        exempt = start.find_exempt(model, settings.precision.compute, sources, mesh.group)
+        build.shard_parameters(model, parts.units, sharding, exempt, partial(start.fill_bucket, sources))
         start.fill_unsharded(model, ignored, sources)
         build.place_buffers(model, mesh, settings.precision.buffers)
         for parameter in ignored:
@@ -159,10 +161,10 @@ def _shard_tensors(
     return sharding
 
 
-def _recompute_switch(block: nn.Module, parts: Partition) -> Callable[[], None]:
+def _recompute_switch(block: nn.Module) -> Callable[[], None]:
     """What makes `block` recompute. It holds the block weakly, since `memory=` keeps it in a hook on the model."""
-    entries, weak = [(_torch.own_parameters(owner), name) for owner, name in weights_used(block, parts)], ref(block)
-    return lambda: None if (module := weak()) is None else recompute_in_backward(module, entries)
+    weak = ref(block)
+    return lambda: None if (module := weak()) is None else recompute_in_backward(module)
 
 
 def _setup(way: Transport, settings: Settings, offload: Offload) -> Setup:

@@ -8,9 +8,15 @@ Tensors lie end to end in a flat buffer, which is cut into one equal slice per r
 So a rank's shard of a tensor is one range of its elements in row-major order, and may be empty.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cached_property
+from itertools import accumulate
+from typing import Literal, NamedTuple
+
+# Where a tensor may be cut: after a multiple of so many of its elements, or not at all.
+Cuts = int | Literal["between tensors"]
 
 
 class Placement(NamedTuple):
@@ -44,19 +50,31 @@ class FlatLayout:
     ranks: int
 
     @classmethod
-    def of(cls, numels: Sequence[int], itemsize: int, ranks: int) -> "FlatLayout":
+    def of(cls, numels: Sequence[int], itemsize: int, ranks: int, cuts: Cuts = 1) -> "FlatLayout":
         # Kernels want 16 bytes, also once the buffer has been cast to a 16-bit dtype.
-        alignment = 16 // min(itemsize, 2)
-        offsets, end = [], 0
-        for numel in numels:
-            offsets.append(end)
-            end += _round_up(numel, alignment)
-        chunk = _round_up(max(end, 1), alignment * ranks) // ranks
+        alignment = math.lcm(16 // min(itemsize, 2), 1 if cuts == "between tensors" else cuts)
+        sizes = [_round_up(numel, alignment) for numel in numels]
+        if cuts == "between tensors":
+            offsets, chunk = _deal(sizes, ranks, alignment)
+        else:
+            *offsets, end = accumulate(sizes, initial=0)
+            chunk = _round_up(max(end, 1), alignment * ranks) // ranks
         return cls(tuple(Placement(n, offset, chunk) for n, offset in zip(numels, offsets, strict=True)), chunk, ranks)
 
-    @property
+    @cached_property
     def numel(self) -> int:
         return self.chunk * self.ranks
+
+
+def _deal(sizes: Sequence[int], ranks: int, shortest: int) -> tuple[list[int], int]:
+    """Give each tensor to the rank that has least so far, largest first. Return their offsets and a slice's length."""
+    loads, places = [0] * ranks, {}
+    for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
+        rank = loads.index(min(loads))
+        places[index] = rank, loads[rank]
+        loads[rank] += sizes[index]
+    chunk = max(*loads, shortest)
+    return [places[index][0] * chunk + places[index][1] for index in range(len(sizes))], chunk
 
 
 def _round_up(value: int, multiple: int) -> int:

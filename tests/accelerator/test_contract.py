@@ -3,10 +3,12 @@
 import pytest
 import torch
 
+from tests.contract.identity import IDENTITY
 from tests.contract.parity import check_all
 from tests.contract.programs import PROGRAMS
 
 LEFT_OUT = {
+    "kernel_reads_memory_in_backward",  # Its kernel runs on the host.
     "edited_while_gathered",  # It edits a weight through NumPy, which reaches only host memory.
     "users_collective_inside_forward",  # Its ranks launch their collectives in different orders, which NCCL forbids.
 }
@@ -19,7 +21,9 @@ def run_programs(on, world=None, backend=None, **options):
         if backend and not torch.distributed.is_initialized():
             torch.distributed.init_process_group(backend)
         torch.set_default_device(on.kind)
-        check_all({name: program for name, program in PROGRAMS.items() if name not in LEFT_OUT}, rank, **options)
+        check_all(
+            {name: program for name, program in (PROGRAMS | IDENTITY).items() if name not in LEFT_OUT}, rank, **options
+        )
 
     on.run(job, world=world, seconds=540)
 

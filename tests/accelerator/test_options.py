@@ -303,7 +303,7 @@ def test_a_lone_reader_is_served_in_the_compute_dtype_by_a_thread_on_the_right_d
             assert rank or torch.equal(model(x), together)
             torch.distributed.barrier()
         if rank:
-            assert {thread for thread, _ in served} == {"shardwise-mailbox"}
+            assert {thread for thread, _ in served} == {"shardwise-fallback"}
             assert sum(size for _, size in served) == shardwise.report(model).weight_bytes // 2
 
     on.run(job)

@@ -33,6 +33,7 @@ class Program:
     work: Callable | None = None  # one rank's forward and backward passes, if not just `loss`
     update: Callable = step_and_clear  # on every rank; its result is compared
     finally_: Callable = lambda run: None  # one rank's last act before a barrier; its result is compared
+    after_shard: Callable = lambda model: None  # on every rank, before the optimizer is made
     options: dict = field(default_factory=lambda: {"units": Layer})
     optimizer_first: bool = False
     steps: int = 3
@@ -59,6 +60,8 @@ def _finish(program, run, rank):
 def one_process(program, rank, world):
     torch.manual_seed(0)
     run = SimpleNamespace(model=program.build(), world=world, sharded=False)
+    torch.manual_seed(1)
+    program.after_shard(run.model)
     run.optimizer, results = program.optimizer(run.model), []
     for run.step in range(program.steps):
         _seed(run, 0)
@@ -87,6 +90,8 @@ def sharded(program, rank, world, options):
     run = SimpleNamespace(model=program.build(), world=world, sharded=True)
     early = program.optimizer(run.model) if program.optimizer_first else None
     assert shardwise.shard(run.model, timeout=100, **program.options | options) is run.model
+    torch.manual_seed(1)
+    program.after_shard(run.model)
     run.optimizer, results = early or program.optimizer(run.model), []
     for run.step in range(program.steps):
         _seed(run, 0)

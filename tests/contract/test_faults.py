@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import nn
 
 import shardwise
+from shardwise.comm.control import barrier
 from tests.models import Layer, mean_square, tower
 from tests.ranks import rank_outcomes, run_ranks
 

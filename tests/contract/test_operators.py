@@ -65,9 +65,9 @@ def test_operators_give_the_whole_tensors_result(part):
                     failures.append(f"{info.name} {function is info.op}: {type(error).__name__} {str(error)[:150]}")
         return failures, len(cases)
 
-    failures, count = run_ranks(job, 2, seconds=540)[0]
-    assert not failures, "\n".join(failures)
-    assert count > 500
+    for failures, count in run_ranks(job, 2, seconds=540):
+        assert not failures, "\n".join(failures)
+        assert count > 500
 
 
 def shard_each(holder):

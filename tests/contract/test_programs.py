@@ -1,6 +1,11 @@
-import pytest
+from dataclasses import replace
 
+import pytest
+import torch
+
+import shardwise
 from shardwise.engine.init import build
+from tests.contract.identity import IDENTITY
 from tests.contract.parity import Program, check, check_all
 from tests.contract.programs import PROGRAMS
 from tests.ranks import run_ranks
@@ -9,6 +14,23 @@ from tests.ranks import run_ranks
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_program_matches_one_process(name):
     run_ranks(lambda rank: check(PROGRAMS[name], rank, transport="network"), 2)
+
+
+@pytest.mark.parametrize("transport", ["network", "shared_memory"])
+def test_a_parameter_stays_itself(transport):
+    run_ranks(lambda rank: check_all(IDENTITY, rank, transport=transport), 2)
+
+
+def test_a_parameter_stays_itself_under_mixed_precision():
+    """Computing float64 weights in float32 takes the same paths as bf16, and leaves a fault no rounding to hide in."""
+
+    def job(rank):
+        torch.set_default_dtype(torch.float64)
+        programs = {name: replace(program, tolerance=1e-4) for name, program in IDENTITY.items()}
+        del programs["spectral_norm_after_shard"]  # Its buffers meet the weight, and are not cast.
+        check_all(programs, rank, transport="network", precision=shardwise.Precision(compute=torch.float32))
+
+    run_ranks(job, 2)
 
 
 @pytest.mark.parametrize("transport", ["network", "shared_memory"])
@@ -38,7 +60,7 @@ def test_gradients_are_rounded_as_in_one_process(world, transport):
     ],
 )
 def test_all_programs_match_one_process(world, stage, transport):
-    run_ranks(lambda rank: check_all(PROGRAMS, rank, stage=stage, transport=transport), world, seconds=540)
+    run_ranks(lambda rank: check_all(PROGRAMS | IDENTITY, rank, stage=stage, transport=transport), world, seconds=540)
 
 
 @pytest.mark.slow

@@ -27,12 +27,9 @@ def test_writes_inside_forward(transport):
     def rebound(layer):
         layer.expand.weight.data = torch.zeros(13, 5)
 
-    def replaced(layer):
-        layer.expand.weight = nn.Parameter(torch.zeros(13, 5))
-
     def job(rank):
         model, x = shardwise.shard(tower(), units=Layer, transport=transport), inputs()
-        for write in (in_place, through_data, rebound, replaced):
+        for write in (in_place, through_data, rebound):
             handle = model.layers[1].register_forward_pre_hook(lambda layer, _, write=write: write(layer))
             with refused("written inside forward"):
                 model(x)
@@ -75,12 +72,15 @@ def test_other_refusals(tmp_path):
         with refused("autograd.grad"):
             weight.grad.square().sum().backward()
 
-        model.last = nn.Linear(5, 2)
-        with refused(r"last\.weight was added to the model after shard"):
-            model(inputs())
-        shardwise.shard(model.last)
+        with pytest.raises(RuntimeError, match="leaf Variable that requires grad"):
+            weight[0].zero_()
+
+        model.last = shardwise.shard(nn.Linear(5, 2))
         mean_square(model).backward()
         assert isinstance(model.last.weight.grad, shardwise.ShardedTensor)
+        model.twin = nn.Parameter(weight.data)
+        with refused("same memory"):
+            model(inputs())
 
     run_ranks(job, 2)
 
@@ -120,7 +120,7 @@ def test_stale_graphs_are_caught():
         model = tower()
         before = mean_square(model)
         shardwise.shard(model, units=Layer)
-        with refused("before shard"):
+        with pytest.raises(RuntimeError, match="inplace operation"):  # Other ranks now have rank 0's weights.
             before.backward()
 
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1, foreach=True)
@@ -139,17 +139,25 @@ def test_stale_graphs_are_caught():
     run_ranks(job, 2)
 
 
-def test_stepping_inside_backward_is_right():
-    def train(model, x):
-        optimizers = {p: torch.optim.SGD([p], lr=0.1) for p in model.parameters()}
-        for p in model.parameters():
-            p.register_post_accumulate_grad_hook(lambda p: optimizers[p].step() or optimizers[p].zero_grad())
-        for _ in range(2):
-            model(x).square().mean().backward()
-        return dict(shardwise.full_state_dict(model))
+def test_a_write_inside_a_custom_backward():
+    class Updating(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight, save):
+            ctx.save_for_backward(weight)
+            ctx.weight = None if save else weight
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            (ctx.saved_tensors[0] if ctx.weight is None else ctx.weight).data.add_(1)
+            return gradient, None, None
 
     def job(rank):
-        plain, x = tower(), inputs(4)
-        torch.testing.assert_close(train(shardwise.shard(tower(), units=Layer), x.chunk(2)[rank]), train(plain, x))
+        for save in (True, False):
+            model, x = shardwise.shard(tower(), units=Layer, transport="network"), inputs()
+            model.layers[1].norm.register_forward_hook(lambda m, _, y, save=save: Updating.apply(y, m.weight, save))
+            with refused("written inside forward or backward"):
+                model(x).sum().backward()
+            torch.testing.assert_close(model(x), tower()(x))
 
     run_ranks(job, 2)

@@ -21,7 +21,7 @@ def steady_traffic(model, work):
         optimizer.step()
         optimizer.zero_grad()
     after = shardwise.report(model)
-    size = sum(b.layout.numel * 4 for unit in model.first.weight._shard.home.units for b in unit.buckets)
+    size = sum(b.layout.numel * 4 for unit in model.first.weight._shard.sharding.units for b in unit.buckets)
     assert after.tape_misses == before.tape_misses and not after.slow_paths
     return (after.gathered_bytes - before.gathered_bytes) / size, (after.reduced_bytes - before.reduced_bytes) / size
 

@@ -21,7 +21,7 @@ from shardwise.check.probe import Probe
 from shardwise.comm.device import take_device
 from shardwise.comm.start import start_process_group
 from shardwise.engine.init.deferred import DeferredTensor, become
-from shardwise.planning.casting import CastTo, Copy, cast_arguments, cast_results, choose_casts
+from shardwise.planning.casting import ArgumentHooks, cast_arguments, cast_results, choose_casts
 from shardwise.planning.inputs import move_arguments
 from shardwise.planning.precision import compute_dtype, exempt_parameters, resolve_precision
 from shardwise.planning.units import partition
@@ -65,7 +65,7 @@ class Reference:
         if precision.compute is not None or placed["home"] != placed["device"]:
             _cast_in_forward(model, options, ignored, device)
         if device.type != "cpu":
-            _Arguments(functools.partial(_move, device)).attach(model)
+            ArgumentHooks(functools.partial(move_arguments, device)).attach(model)
         self._probe.add_model(model, compare=not empty and options.get("weights") is None)
 
     def _average(self) -> None:
@@ -114,7 +114,8 @@ def _place_buffers(model: nn.Module, device: torch.device, dtype: torch.dtype | 
 def _cast_in_forward(
     model: nn.Module, options: dict[str, Any], ignored: set[nn.Parameter], device: torch.device
 ) -> None:
-    precision, exempt = resolve_precision(options.get("precision")), exempt_parameters(model)
+    precision = resolve_precision(options.get("precision"))
+    exempt = exempt_parameters(model, precision.compute)
     for module in model.modules():
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
             if parameter not in ignored:
@@ -124,9 +125,8 @@ def _cast_in_forward(
     if precision.compute is not None:
         units = partition(model, options.get("units"), ignored).gathers
         for module, to in choose_casts(model, units, ignored, precision.compute).items():
-            _Arguments(functools.partial(_cast, to)).attach(module)
-            if to == "own":
-                cast_results(module, precision.compute)
+            ArgumentHooks(functools.partial(cast_arguments, to)).attach(module)
+            cast_results(module, to, precision.compute, module in units and module is not model)
 
 
 class _Weights:
@@ -155,33 +155,3 @@ class _Weights:
     def leave(self, module: nn.Module, args: Any, output: Any) -> None:
         for table, name, parameter in self._calls.pop() if self._calls else ():
             table[name] = parameter
-
-
-class _Arguments:
-    """Converts a module's arguments, and hands its edits of their lists and dicts back to the caller."""
-
-    def __init__(self, convert: Callable[[nn.Module, Any, Any, list[Copy]], Any]) -> None:
-        self._convert = convert
-        self._calls: list[list[Copy]] = []
-
-    def attach(self, module: nn.Module) -> None:
-        module.register_forward_pre_hook(self.enter, prepend=True, with_kwargs=True)
-        module.register_forward_hook(self.leave, always_call=True)
-
-    @_torch.never_compiled
-    def enter(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        self._calls.append([])
-        return self._convert(module, args, kwargs, self._calls[-1])
-
-    @_torch.never_compiled
-    def leave(self, module: nn.Module, args: Any, output: Any) -> None:
-        for copy in self._calls.pop() if self._calls else ():
-            copy.write_back()
-
-
-def _move(device: torch.device, module: nn.Module, args: Any, kwargs: Any, copies: list[Copy]) -> Any:
-    return move_arguments(args, kwargs, device, copies)
-
-
-def _cast(to: CastTo, module: nn.Module, args: Any, kwargs: Any, copies: list[Copy]) -> Any:
-    return cast_arguments(module, args, kwargs, to, copies)

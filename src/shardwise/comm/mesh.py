@@ -1,5 +1,6 @@
 """A group's ranks as a table: each row holds one copy of the model, cut into one shard a column."""
 
+import time
 from collections.abc import Callable
 from typing import cast
 
@@ -11,6 +12,7 @@ from shardwise.comm.group import RankGroup
 from shardwise.comm.stream import CommStream, Job, Work, make_comm_stream
 
 _POLL_SECONDS = 0.0001
+_USUAL_WAIT = 0.05
 
 
 class Mesh:
@@ -35,18 +37,23 @@ class Mesh:
         return cast(Mesh, group.resources[shards, device])
 
     def wait(
-        self, work: Work, doing: str, give_up: Callable[[float], bool] | None = None, *, on_host: bool = False
+        self, work: Work, doing: str, give_up: Callable[[float], bool] | None = None, on_host: bool = False
     ) -> bool:
         """On an accelerator only the current stream waits, and so cannot give up, unless `on_host`."""
         watchdog = self.group.watchdog
         if on_host and work.event is not None:
             if not watchdog.wait(work.has_ended, doing, give_up, poll=_POLL_SECONDS):
                 return False
-        elif not work.done and not watchdog.wait(lambda: work.done, doing, give_up):
-            return False
+        elif not work.done:
+            start = time.monotonic()
+            work.running.acquire(timeout=_USUAL_WAIT)  # Most waits end this soon, and need no watching.
+            watchdog.seconds_waited += time.monotonic() - start
+            if not work.done and not watchdog.wait(lambda: work.done, doing, give_up):
+                return False
         if work.error is not None:
             watchdog.fail_after(work.error, doing)
-        work.order_before_current_stream()
+        if work.event is not None:
+            work.event.wait()
         return True
 
     def await_copies_to_host(self, doing: str) -> None:

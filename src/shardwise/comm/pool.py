@@ -26,12 +26,10 @@ IDLE_STEPS_ON_CPU = 16
 @dataclass
 class _Buffer:
     memory: torch.Tensor
+    storage: int
     holders_when_free: int
     left_to_stream: bool = False
     idle_steps: int = 0
-
-    def is_free(self, for_stream: bool) -> bool:
-        return (for_stream and self.left_to_stream) or _torch.storage_holders(self.memory) == self.holders_when_free
 
 
 class Pool:
@@ -53,8 +51,15 @@ class Pool:
         """
         nbytes = numel * dtype.itemsize
         # What is made under inference_mode could not be written outside it.
-        with self._lock, torch.inference_mode(False):
-            buffer = self._free_buffer(nbytes, for_stream)
+        with self._lock, _torch.no_inference_mode():
+            for buffer in self._buffers:
+                if nbytes <= buffer.memory.numel() <= LOOSEST_FIT * nbytes and (
+                    (for_stream and buffer.left_to_stream)
+                    or _torch.storage_holders(buffer.storage) == buffer.holders_when_free
+                ):
+                    break
+            else:
+                buffer = self._grow(nbytes)
             buffer.left_to_stream, buffer.idle_steps = False, 0
             return buffer.memory[:nbytes].view(dtype)
 
@@ -62,7 +67,7 @@ class Pool:
         """Nothing but a job on the stream will use `leased` again."""
         storage = _torch.storage_id(leased)
         with self._lock:
-            next(b for b in self._buffers if _torch.storage_id(b.memory) == storage).left_to_stream = True
+            next(b for b in self._buffers if b.storage == storage).left_to_stream = True
 
     def lend_to_stream(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
         """Room that only the next job will use."""
@@ -76,19 +81,17 @@ class Pool:
             kept = []
             for buffer in self._buffers:
                 buffer.idle_steps += 1
-                if buffer.idle_steps <= patience or not buffer.is_free(for_stream=False):
+                if buffer.idle_steps <= patience or _torch.storage_holders(buffer.storage) > buffer.holders_when_free:
                     kept.append(buffer)
                 elif stream is not None:
                     buffer.memory.record_stream(stream)
             self._buffers = kept
 
-    def _free_buffer(self, nbytes: int, for_stream: bool) -> _Buffer:
-        for buffer in self._buffers:
-            if nbytes <= buffer.memory.numel() <= LOOSEST_FIT * nbytes and buffer.is_free(for_stream):
-                return buffer
+    def _grow(self, nbytes: int) -> _Buffer:
         memory = self._allocate(nbytes)
         memory.untyped_storage()  # The first such call adds a holder for good, so it must come before the count.
-        self._buffers.append(buffer := _Buffer(memory, _torch.storage_holders(memory)))
+        storage = _torch.storage_id(memory)
+        self._buffers.append(buffer := _Buffer(memory, storage, _torch.storage_holders(storage)))
         self._buffers.sort(key=lambda entry: entry.memory.numel())
         self.nbytes = max(self.nbytes, sum(entry.memory.numel() for entry in self._buffers))
         return buffer

@@ -57,7 +57,7 @@ class SharedMemory(Transport):
 
     def __init__(self, mesh: Mesh, pids: list[int], write_versions: list[torch.Tensor]) -> None:
         super().__init__(mesh)
-        self._pids = pids
+        self._pids, self.needs_no_gather = pids, True
         self._write_versions = [
             write_version.view(torch.int64).numpy() for write_version in write_versions
         ]  # each rank's count of finished writes

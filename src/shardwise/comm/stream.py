@@ -1,9 +1,10 @@
-"""Transfers run on a stream: in order, beside the arithmetic. It is an accelerator's stream, or a CPU thread."""
+"""The communication stream runs transfers in order, beside the arithmetic. On the CPU it is a thread."""
 
 import queue
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -12,18 +13,15 @@ Job = Callable[[], object]
 
 @dataclass
 class Work:
-    """Stands for one job on a stream."""
+    """The handle of one job on a communication stream."""
 
-    done: bool = False  # as far as the host goes: a stream may still be working on it until `event`
+    done: bool = False  # as far as the host goes: a device may still be working on it until `event`
     error: BaseException | None = None
     event: torch.Event | None = None
+    running: Any = None  # a lock that a CPU stream's thread releases when the job is done
 
     def has_ended(self) -> bool:
         return self.done and (self.event is None or self.event.query())
-
-    def order_before_current_stream(self) -> None:
-        if self.event is not None:
-            self.event.wait()
 
 
 class UserStreams:
@@ -86,7 +84,8 @@ class ThreadStream(CommStream):
         threading.Thread(target=self._work, name="shardwise-stream", daemon=True).start()
 
     def submit(self, job: Job) -> Work:
-        work = Work()
+        work = Work(running=threading.Lock())
+        work.running.acquire()
         self._jobs.put((job, work))
         return work
 
@@ -106,6 +105,7 @@ class ThreadStream(CommStream):
             with self._changed:
                 work.error, work.done = self._error, True
                 self._changed.notify_all()
+            work.running.release()
 
 
 class DeviceStream(CommStream):

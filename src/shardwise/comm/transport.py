@@ -32,7 +32,7 @@ class Transport:
     name = "network"
 
     def __init__(self, mesh: Mesh) -> None:
-        self.mesh = mesh
+        self.mesh, self.needs_no_gather = mesh, mesh.shards == 1
         # Two pools, because the stream writes the first and the arithmetic writes the second.
         self.gather_pool = Pool.on(mesh.device)
         self.gradient_pool = Pool.on(mesh.device)

@@ -89,7 +89,7 @@ class Budget:
         room = [kept for kept in sharding.group.share("choosing the units to keep gathered", mine) if kept is not None]
         self._kept = min(room, default=0)
         for index in planner.kept_units(self._kept):
-            sharding.units[index].resident = True
+            sharding.units[index].keep_gathered(True)
         if self._kept == planner.units and self._stage_is_free:
             sharding.settings = replace(sharding.settings, stage=2)
         when = "from the second step on" if room else "without activations, which no call of the model has shown"

@@ -13,13 +13,12 @@ from shardwise.comm.stream import UserStreams
 
 
 class ModuleCall:
-    __slots__ = ("cleanups", "entries", "key", "module", "reentries", "streams")
+    __slots__ = ("cleanups", "key", "module", "slots", "streams")
 
-    def __init__(self, module: nn.Module, key: int) -> None:
+    def __init__(self, module: nn.Module, key: int, streams: UserStreams | None = None) -> None:
         self.module, self.key = module, key
-        self.reentries = 0
-        self.entries: Sequence[tuple[dict[str, Any], str]] = ()  # the weights that it holds, by table and name
-        self.streams: UserStreams | None = None  # where its layers say on which streams they run
+        self.slots: Sequence[Any] = ()  # of the parameters that it has unsharded
+        self.streams = streams  # where its layers say on which streams they run
         self.cleanups: list[Callable[[], object]] = []
 
 

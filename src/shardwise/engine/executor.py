@@ -1,10 +1,10 @@
 """Running a schedule that all ranks have agreed on.
 
-A step is the name of a Gathering or of a Bucket to reduce. A negated name only marks a place: that rank has the weights
-at hand, and passing the mark tells it that the reductions before it may go.
+A step is the name of a unit's weights to gather, or of a bucket to reduce. A negated name only marks a place: that rank
+has the weights at hand, and passing the mark tells it that the reductions before it may go.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from shardwise.comm.control import schedule
@@ -17,21 +17,20 @@ class Executor:
     def __init__(
         self,
         offer: Offer,
-        named: Mapping[int, Any],
+        find: Callable[[int], Any],
         gather: Callable[[UnitWeights], Gathered],
         reduce: Callable[[Bucket], None],
     ) -> None:
         self._steps = offer["steps"]
-        self._things: list[Any] = [named[step] if step > 0 else None for step in self._steps]
-        self._launches = schedule.launch_order(
-            [isinstance(thing, UnitWeights) for thing in self._things], offer["prefetch"]
-        )
+        self._things: list[Any] = [find(step) if step > 0 else None for step in self._steps]
+        is_gather = [isinstance(thing, UnitWeights) for thing in self._things]
+        self._launches = schedule.launch_order(is_gather, offer["prefetch"])
         self._gather, self._reduce = gather, reduce
-        self._next = 0
-        self._fetched: dict[int, Gathered] = {}
+        self.next = 0
+        self._prefetched: dict[int, Gathered] = {}
 
     def find(self, name: int, mark_will_do: bool) -> int | None:
-        for position in range(self._next, len(self._steps)):
+        for position in range(self.next, len(self._steps)):
             if self._steps[position] == name or (mark_will_do and self._steps[position] == -name):
                 return position
         return None
@@ -41,27 +40,29 @@ class Executor:
 
         A bucket with an unused parameter never completes, so passing its reduction is how every rank sends it.
         """
-        passed = self._things[self._next : target]
+        passed = self._things[self.next : target]
         return any(thing is not None and getattr(thing, "unsharded_grad", None) is None for thing in passed)
 
     def advance(self, target: int) -> Gathered | None:
         """Launch what is due up to and at `target`, and return the weights that the step there gathers."""
-        self._release_before(target)
-        for launches in self._launches[self._next : target + 1]:
+        if skipping := target > self.next:
+            self._release_before(target)
+        for launches in self._launches[self.next : target + 1]:
             for position in launches:
                 thing = self._things[position]
                 if isinstance(thing, Bucket):
                     self._reduce(thing)
                 elif thing is not None:
-                    self._fetched[position] = self._gather(thing)
-                    self._release_before(target)  # This rank may only be taking part for the others' sake.
-        self._next = target + 1
-        return self._fetched.pop(target, None)
+                    self._prefetched[position] = self._gather(thing)
+                    if skipping:  # This rank may only be taking part for the others' sake.
+                        self._release_before(target)
+        self.next = target + 1
+        return self._prefetched.pop(target, None)
 
     def finish(self) -> None:
         """Take part in all remaining steps, which other ranks may need."""
         self.advance(len(self._steps))
 
     def _release_before(self, target: int) -> None:
-        for position in [position for position in self._fetched if position < target]:
-            self._things[position].release_unused(self._fetched.pop(position))
+        for position in [position for position in self._prefetched if position < target]:
+            self._things[position].release_unused(self._prefetched.pop(position))

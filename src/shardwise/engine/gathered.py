@@ -2,26 +2,27 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 
 import torch
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise import _torch
-from shardwise.engine.bucket import Slot
-from shardwise.engine.optimizer import ignored
 from shardwise.engine.sharding import Sharding
 from shardwise.errors import UnsupportedError, UsageError
 from shardwise.tensor import grads
 from shardwise.tensor.operands import fingerprint
 from shardwise.tensor.parameter import ShardedParameter, plain_twin, sharded_parts
+from shardwise.tensor.total_norm import ignored
+
+_originals = WeakIdKeyDictionary()  # the sharded parameter behind each plain copy that `gathered` has lent
 
 
 def shardings_in(model: nn.Module) -> list[Sharding]:
     if not isinstance(model, nn.Module):
         raise UsageError(f"expected a torch.nn.Module, not {type(model).__name__}")
-    shardings = (part._shard.sharding for part in sharded_parts(model.parameters()))
-    return [sharding for sharding in dict.fromkeys(shardings) if isinstance(sharding, Sharding)]
+    shardings = dict.fromkeys(part._slot.sharding for part in sharded_parts(model.parameters()))
+    return [sharding for sharding in shardings if isinstance(sharding, Sharding)]
 
 
 @contextmanager
@@ -46,7 +47,7 @@ def gathered(module: nn.Module) -> Iterator[None]:
     """Give `module` and its children plain, whole parameters for the length of the block.
 
     Any rank may do so alone, to read. Edits are written back at the end, which is a write: every rank must make the
-    same ones. Gradients of backward passes inside the block go to the sharded parameters.
+    same ones. `.grad` is the sharded parameter's, to read or to edit, and backward passes inside the block add to it.
     """
     if shardings_in(module) and any(hasattr(parameter, "sharded_part") for parameter in module.parameters()):
         raise UnsupportedError("gathered() cannot undo tensor parallelism. Use shardwise.full_state_dict(model)")
@@ -56,42 +57,55 @@ def gathered(module: nn.Module) -> Iterator[None]:
         for name, parameter in _torch.own_parameters(owner).items()
         if isinstance(parameter, ShardedParameter)
     ]
-    twins = {parameter: _lend(parameter) for parameter in dict.fromkeys(parameter for _, _, parameter in places)}
+    parameters = list(dict.fromkeys(parameter for _, _, parameter in places))
+    _sync_if_others_come(parameters)
+    twins = {parameter: _lend(parameter) for parameter in parameters}
     before = {parameter: fingerprint([twin]) for parameter, twin in twins.items()}
     with ExitStack() as afterwards:
         results: list[tuple[ShardedParameter, torch.Tensor]] = []
         afterwards.callback(_write_back, results, before)
         for owner, name, parameter in places:
-            unit = _slot(parameter).bucket.unit
+            unit = parameter._slot.unit
             unit.lent += 1
             _torch.own_parameters(owner)[name] = twins[parameter]
             afterwards.callback(_take_back, owner, name, parameter, results)
         yield
 
 
-def _slot(parameter: ShardedParameter) -> Slot:
-    assert isinstance(parameter._slot, Slot)
-    return parameter._slot
+class _WithGradient(nn.Parameter):
+    """A plain copy whose `.grad` is the sharded parameter's. Only a copy that may have a gradient needs this class."""
+
+    grad = property(lambda twin: _originals[twin].grad, lambda twin, value: setattr(_originals[twin], "grad", value))
+
+
+def _sync_if_others_come(parameters: list[ShardedParameter]) -> None:
+    """A rank that has run no backward pass cannot otherwise tell whether there are gradients."""
+    for group in dict.fromkeys(p._slot.sharding.group for p in parameters if p.requires_grad):
+        if not (group.barriers.engine and group.barriers.engine.in_pass):
+            with group.barriers.attempt("entering gathered()", ""):
+                pass
 
 
 def _lend(parameter: ShardedParameter) -> nn.Parameter:
-    twin = plain_twin(parameter, parameter._shard.sharding.mesh.device)
-    ignored[twin] = None
+    twin = plain_twin(parameter, parameter._slot.placeholder.device)
+    ignored[twin], _originals[twin] = None, parameter
     if twin.is_floating_point() or twin.is_complex():
-        _torch.prepend_post_accumulate_hook(twin, partial(_pass_gradient_on, parameter))
+        _torch.prepend_post_accumulate_hook(twin, _pass_gradient_on)
+    watchdog = parameter._slot.sharding.group.watchdog
+    if parameter._gradient is not None or watchdog.fresh_gradients or watchdog.others_have_gradients():
+        twin.__class__ = _WithGradient
     return twin
 
 
-def _pass_gradient_on(parameter: ShardedParameter, twin: nn.Parameter) -> None:
-    gradient, twin.grad = twin.grad, None
-    if gradient is not None:
-        grads.contribute(parameter, gradient)
+def _pass_gradient_on(twin: nn.Parameter) -> None:
+    grads.take_gradient(twin, _originals[twin]._slot)
+    twin.__class__ = _WithGradient
 
 
 def _take_back(
     owner: nn.Module, name: str, parameter: ShardedParameter, results: list[tuple[ShardedParameter, torch.Tensor]]
 ) -> None:
-    _slot(parameter).bucket.unit.lent -= 1
+    parameter._slot.unit.lent -= 1
     table = _torch.own_parameters(owner)
     if (value := table.get(name)) is not None:
         results.insert(0, (parameter, value))

@@ -1,8 +1,8 @@
-"""Module hooks that put plain whole weights in place for the length of a call.
+"""Module hooks that unshard parameters for the length of a call.
 
-A unit's module does so for everything below it that is in no other unit. Each layer does so for its own weights when
+A unit's module does so for everything below it that is in no other unit. Each layer does so for its own parameters when
 no caller has, which covers methods other than `forward` and recomputation. The hooks find the engine through the
-parameters and keep no state, so a deep copy works by itself, and an unpickled model is a plain one.
+parameters, so a deep copy works by itself, and an unpickled model is a plain one.
 """
 
 import itertools
@@ -15,216 +15,109 @@ from torch import nn
 
 from shardwise import _torch
 from shardwise.comm.device import is_accelerator
-from shardwise.engine import calls, saved, strays
-from shardwise.engine.bucket import Slot
+from shardwise.engine import calls
 from shardwise.engine.calls import ModuleCall
-from shardwise.engine.unit import Gathered, UnitWeights, written_in_forward
-from shardwise.engine.weights import stand_in
-from shardwise.errors import UnsupportedError
-from shardwise.planning.casting import CastTo, Copy, cast_arguments, cast_results, choose_casts
+from shardwise.engine.init import added
+from shardwise.engine.unshard import unshard_for
+from shardwise.planning import casting
 from shardwise.planning.inputs import move_arguments
 from shardwise.planning.units import Partition
-from shardwise.tensor.parameter import ShardedParameter, sharded_part
-
-Entry = tuple[dict[str, Any], str]  # a module's table of parameters, and a name in it
+from shardwise.tensor.parameter import ShardedParameter, sharded_part, sharded_parts
+from shardwise.tensor.redirect import SHARDED
 
 _keys = itertools.count()
 # torch.compile guards on the ids of hooks. With ids of their own, equal blocks would each be compiled anew.
-_SCOPE_ID, _CAST_ID, _MOVE_ID = -1, -2, -3
+_UNSHARD_ID = -1
 
 
-class Scope:
-    def __init__(self, entries: list[Entry], is_unit: bool, cast_to: CastTo | None) -> None:
-        self.entries, self.is_unit, self.cast_to = entries, is_unit, cast_to
-        self.key = next(_keys)
+class ModuleHooks:
+    def __init__(self, is_unit: bool, cast_to: casting.CastTo | None, compute: torch.dtype | None) -> None:
+        self.is_unit, self._compute = is_unit, compute
+        self._cast_to: Any = cast_to
+        self._key = next(_keys)  # of the schedule for passes that begin here
+        self._below: list[nn.Module] = []
+        self._is_parallel = False
+        self.move_to: torch.device | None = None
+        self._searched_at = self._refreshed_at = -1  # in `added.changes`
 
-    def attach(self, module: nn.Module, move_inputs: bool = False) -> None:
-        if self.cast_to is not None:
-            _torch.prepend_forward_pre_hook(module, _CAST_ID, self.cast_inputs, with_kwargs=True)
-        if move_inputs:
-            _torch.prepend_forward_pre_hook(module, _MOVE_ID, self.move_inputs, with_kwargs=True)
-        enter, leave = (self.enter, self.leave) if self.is_unit else (self.enter_layer, self.leave_layer)
-        _torch.prepend_forward_pre_hook(module, _SCOPE_ID, enter)
-        _torch.add_final_forward_hook(module, _SCOPE_ID, leave)
-
-    def cast_inputs(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        copies: list[Copy] = []
-        assert self.cast_to is not None
-        arguments = cast_arguments(module, args, kwargs, self.cast_to, copies)
-        self._write_back(module, copies)
-        return arguments
-
-    def move_inputs(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        copies: list[Copy] = []
-        arguments = move_arguments(args, kwargs, _device_of(module), copies)
-        self._write_back(module, copies)
-        return arguments
-
-    def _write_back(self, module: nn.Module, copies: list[Copy]) -> None:
-        if copies and (self.is_unit or not torch.compiler.is_compiling()):  # A compiled layer's call has no end here.
-            self._write_back_at_end(module, copies)
+    def attach(self, module: nn.Module) -> None:
+        self._is_parallel = any(hasattr(value, "sharded_part") for value in _torch.own_parameters(module).values())
+        _torch.prepend_forward_pre_hook(module, _UNSHARD_ID, self.enter_unit if self.is_unit else self.enter_layer)
+        if self.is_unit:
+            _torch.add_final_forward_hook(module, _UNSHARD_ID, self.leave)
+        if _has_own_shards(module) and not isinstance(module, torch.jit.ScriptModule):
+            _torch.before_load_state_dict(module, _keep_parameters)
+            module.register_load_state_dict_post_hook(_raise_faults)
+        if isinstance(module, nn.RNNBase):
+            vars(module)["flatten_parameters"] = _leave_weights_in_place
 
     @_torch.never_compiled
-    def _write_back_at_end(self, module: nn.Module, copies: list[Copy]) -> None:
-        stack = calls.current.stack
-        if not stack or stack[-1].module is not module:
-            stack.append(ModuleCall(module, self.key))
-        stack[-1].cleanups += [copy.write_back for copy in copies]
-
-    def enter_layer(self, module: nn.Module, args: Any) -> None:
-        if torch.compiler.is_compiling():  # A graph break at every layer would undo the compiler's work.
-            return
-        if not (stack := calls.current.stack) or (
-            self.entries and sharded_part(self.entries[0][0].get(self.entries[0][1])) is not None
-        ):
-            self.enter(module, args)
-            return
-        if (caller := stack[-1]).module is module:
-            caller.reentries += 1
-        if caller.streams is not None:
-            caller.streams.add_current()
-
-    def leave_layer(self, module: nn.Module, args: Any, output: Any) -> None:
-        if not torch.compiler.is_compiling() and (stack := calls.current.stack) and stack[-1].module is module:
-            self.leave(module, args, output)
-
-    @_torch.never_compiled
-    def enter(self, module: nn.Module, args: Any) -> None:
+    def enter_unit(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         stack = calls.current.stack
         if stack and stack[0].module is module:
             calls.unwind_abandoned(starting=1)
-        if not stack and torch.is_grad_enabled():
-            strays.check(module)
-        stack.append(call := ModuleCall(module, self.key))
-        install(call, self.entries, self.is_unit)
+        if not stack and self._searched_at != added.changes and torch.is_grad_enabled():
+            added.shard_added(module, is_unit)
+            self._searched_at = added.changes
+        if self._refreshed_at != added.changes:
+            self._refresh(module)
+        unshard_for(call := self._begin_call(module), (module, *self._below), self.is_unit)
+        if self.move_to is not None and _is_still_sharded(module):
+            args, kwargs = move_arguments(self.move_to, module, args, kwargs, call.cleanups)
+        if self._cast_to is not None:
+            return casting.cast_arguments(self._cast_to, module, args, kwargs, call.cleanups)
+        return args, kwargs
 
     @_torch.never_compiled
     def leave(self, module: nn.Module, args: Any, output: Any) -> None:
         stack = calls.current.stack
         for depth in reversed(range(len(stack))):
             if stack[depth].module is module:
-                if stack[depth].reentries:
-                    stack[depth].reentries -= 1
-                else:
-                    calls.unwind_to(depth)
+                calls.unwind_to(depth)
                 return
 
+    def enter_layer(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        to = self._cast_to
+        if torch.compiler.is_dynamo_compiling():  # A graph break at every layer would undo the compiler's work.
+            return None if to is None else casting.cast_while_compiling(to, module, args, kwargs)
+        own = _torch.own_parameters(module).values()
+        if not (stack := calls.current.stack) or not SHARDED.isdisjoint(map(type, own)) or self._is_parallel:
+            return self.enter_unit(module, args, kwargs)
+        if (streams := stack[-1].streams) is not None:
+            streams.add_current()
+        arguments, cleanups = None, casting.Cleanups()
+        if to is not None and (kwargs or len(args) != 1 or getattr(args[0], "dtype", None) is not to):
+            arguments = casting.cast_arguments(to, module, args, kwargs, cleanups)
+        if cleanups or _UNSHARD_ID in _torch.forward_hooks(module):  # An outer call's hook must not end that call.
+            self._begin_call(module).cleanups += cleanups
+        return arguments
 
-@_torch.never_compiled
-def _device_of(module: nn.Module) -> torch.device:
-    """Where it computes. An offloaded parameter is not there itself."""
-    parameter = next(module.parameters())
-    part = sharded_part(parameter)
-    return parameter.device if part is None else part._shard.sharding.mesh.device
+    def _begin_call(self, module: nn.Module) -> ModuleCall:
+        stack = calls.current.stack
+        stack.append(call := ModuleCall(module, self._key, stack[-1].streams if stack else None))
+        if _UNSHARD_ID not in _torch.forward_hooks(module):  # Most calls of a layer need none, so it has none.
+            _torch.add_final_forward_hook(module, _UNSHARD_ID, self.leave)
+            call.cleanups.append(partial(_torch.remove_forward_hook, module, _UNSHARD_ID))
+        return call
 
-
-def install(call: ModuleCall, entries: list[Entry], in_unit: bool) -> None:
-    """Put plain weights in place of the sharded ones among `entries`, until the call ends."""
-    sharded = [(table, name, p) for table, name in entries if (p := sharded_part(table.get(name))) is not None]
-    if not sharded:
-        return
-    if _torch.in_function_transform():
-        raise UnsupportedError(
-            "torch.func transforms cannot run through sharded weights. Use torch.autograd.grad, or run the transform "
-            "inside `with shardwise.gathered(model):`"
-        )
-    call.entries = entries
-    recording = torch.is_grad_enabled()
-    wholes: dict[UnitWeights, Gathered] = {}
-    placed: list[tuple[dict[str, Any], str, ShardedParameter, torch.Tensor]] = []
-    call.cleanups.append(partial(_restore, placed))
-    for table, name, parameter in sharded:
-        slot: Slot = parameter._slot  # type: ignore[assignment]
-        bucket = slot.bucket
-        if (weights := bucket.unit.working) not in wholes:
-            wholes[weights] = _hold(call, weights, recording)
-        whole = slot.view_in(wholes[weights].flats[bucket])
-        if (held := table[name]) is parameter:
-            table[name] = stand_in(parameter, whole, recording)
-        else:
-            table[name] = held.around(partial(stand_in, parameter, whole, recording))
-        placed.append((table, name, held, table[name]))
-    if recording and saved.push_hooks(in_unit, bucket.sharding.settings.parking):
-        call.cleanups.append(_torch.pop_saved_tensor_hooks)
+    def _refresh(self, module: nn.Module) -> None:
+        """Modules may have been added or replaced since `shard`."""
+        self._refreshed_at, self._below = added.changes, modules_within(module)[1:] if self.is_unit else []
+        for layer in self._below:
+            if _UNSHARD_ID not in _torch.forward_pre_hooks(layer) and _has_own_shards(layer):
+                cast_to = None if self._compute is None else casting.cast_of(layer, self._compute)
+                ModuleHooks(False, cast_to, self._compute).attach(layer)
 
 
-def _hold(call: ModuleCall, weights: UnitWeights, recording: bool) -> Gathered:
-    sharding = weights.sharding
-    whole = sharding.scheduler.unshard(weights)
-    weights.pin(whole)
-    call.streams = sharding.mesh.user_streams
-    if recording and call.streams is not None and sharding.settings.host_memory is not None:
-        # Gradients for the host would arrive on another of autograd's threads, in an order that differs by run.
-        torch.autograd.set_multithreading_enabled(False)
-    versions = [_torch.version(flat) for flat in whole.flats.values()]
-    call.cleanups.append(partial(_release, weights, whole, versions))
-    if (
-        recording
-        and sharding.settings.precision.compute is None
-        and torch.is_autocast_enabled(sharding.mesh.device.type)
-    ):
-        sharding.warn_once(
-            "torch.autocast keeps a 16-bit copy of every whole weight until backward. "
-            'To avoid that, use shardwise.shard(model, precision="bf16") in its place'
-        )
-    return whole
+def is_unit(module: nn.Module) -> bool:
+    hook = _torch.forward_pre_hooks(module).get(_UNSHARD_ID)
+    return hook is not None and hook.__self__.is_unit
 
 
-def _release(weights: UnitWeights, whole: Gathered, versions: list[int]) -> None:
-    if (streams := weights.sharding.mesh.user_streams) is not None:
-        streams.join()
-    weights.unpin()
-    if versions != [_torch.version(flat) for flat in whole.flats.values()]:
-        weights.sharding.scheduler.reshard_last()
-        if not weights.pins:
-            weights.whole = None
-        for bucket in whole.flats:
-            weights.sharding.transport.undo_stray_writes(bucket.flat)
-        raise written_in_forward(f"a weight of {weights.unit.label}")
-
-
-def _restore(placed: list[tuple[dict[str, Any], str, ShardedParameter, torch.Tensor]]) -> None:
-    replaced = None
-    for table, name, parameter, weight in placed:
-        if table.get(name) is not weight:
-            replaced = name
-        table[name] = parameter
-    if replaced is not None:
-        raise written_in_forward(f"a module's {replaced}")
-
-
-def _refresh_cached_weights(module: nn.Module, args: Any, output: Any) -> None:
-    if calls.current.stack:
-        calls.current.stack[-1].cleanups.insert(0, partial(_torch.refresh_cached_weights, module))
-    else:
-        _torch.refresh_cached_weights(module)
-
-
-def _leave_weights_in_place() -> None:
-    """On CUDA, a recurrent layer would move its weights into a buffer of cuDNN's."""
-
-
-def _keep_parameters(
-    table: dict[str, Any], state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
-) -> None:
-    """`load_state_dict(assign=True)` would put plain parameters in place of the sharded ones."""
-    sharded = {name: parameter for name, parameter in table.items() if isinstance(parameter, ShardedParameter)}
-    if sharded and metadata.pop("assign_to_params_buffers", False):
-        for name, parameter in sharded.items():
-            value = state.get(prefix + name)
-            if isinstance(value, torch.Tensor) and value.shape == parameter.shape and value.dtype != parameter.dtype:
-                parameter.data = value.to(parameter.device)
-
-
-def _raise_faults(module: nn.Module, unmatched: Any) -> None:
-    """`load_state_dict` catches what `copy_` raises, and would report it as a mismatch of shapes."""
-    for parameter in module.parameters(recurse=False):
-        if isinstance(parameter, ShardedParameter):
-            parameter._shard.sharding.group.watchdog.check()
-
-
-def _unwind_before_saving(module: nn.Module, prefix: str, keep_vars: bool) -> None:
-    calls.unwind_abandoned()
+def modules_within(module: nn.Module) -> list[nn.Module]:
+    """`module`, and the modules below it that are in no other unit."""
+    below = (inner for child in module.children() if not is_unit(child) for inner in modules_within(child))
+    return list(dict.fromkeys([module, *below]))
 
 
 def attach_hooks(
@@ -236,26 +129,51 @@ def attach_hooks(
 ) -> None:
     """Hook every unit, every layer with weights, and every module through which a call could reach a unit."""
     units = set(partition.modules)
-    casts = {} if compute is None else choose_casts(model, partition.gathers, ignored, compute)
+    casts = {} if compute is None else casting.choose_casts(model, partition.gathers, ignored, compute)
     for module in model.modules():
-        table = _torch.own_parameters(module)
-        own: list[Entry] = [(table, name) for name, value in table.items() if sharded_part(value) is not None]
-        cast_to = casts.get(module)
-        if cast_to == "own" and compute is not None:
-            cast_results(module, compute)
-        if module in partition.gathers:
-            entries = [(_torch.own_parameters(owner), name) for owner, name in partition.gathers[module]]
-            scope = Scope(entries, is_unit=True, cast_to=cast_to)
-        elif own or cast_to is not None or not units.isdisjoint(module.modules()):
-            scope = Scope(own, is_unit=False, cast_to=cast_to)
-        else:
-            continue
-        scope.attach(module, move_inputs=module is model and is_accelerator(device))
-        if own:
-            _torch.before_load_state_dict(module, partial(_keep_parameters, table))
-            module.register_load_state_dict_post_hook(_raise_faults)
-        if isinstance(module, nn.RNNBase):
-            vars(module)["flatten_parameters"] = _leave_weights_in_place
-            _torch.refresh_cached_weights(module)
-            module.register_forward_hook(_refresh_cached_weights, always_call=True)
+        if compute is not None and module in casts:
+            casting.cast_results(module, casts[module], compute, is_block=module in units)
+        sharded_before = _UNSHARD_ID in _torch.forward_pre_hooks(module) and all(
+            p in ignored for p in module.parameters()
+        )
+        wanted = module in partition.gathers or module in casts or _has_own_shards(module)
+        if not sharded_before and (wanted or not units.isdisjoint(module.modules())):
+            hooks = ModuleHooks(module in partition.gathers, casts.get(module), compute)
+            hooks.move_to = device if module is model and is_accelerator(device) else None
+            hooks.attach(module)
     model.register_state_dict_pre_hook(_unwind_before_saving)
+
+
+def _has_own_shards(module: nn.Module) -> bool:
+    return bool(sharded_parts(_torch.own_parameters(module).values()))
+
+
+def _is_still_sharded(model: nn.Module) -> bool:
+    """An unpickled model has our hooks, but may be on any device."""
+    return any(sharded_part(parameter) is not None for parameter in model.parameters())
+
+
+def _leave_weights_in_place() -> None:
+    """On CUDA, a recurrent layer would move its weights into a buffer of cuDNN's."""
+
+
+def _keep_parameters(
+    table: dict[str, Any], state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any
+) -> None:
+    """`load_state_dict(assign=True)` would put plain parameters in place of the sharded ones."""
+    sharded = {name: p for name, p in table.items() if isinstance(p, ShardedParameter)}
+    if sharded and metadata.pop("assign_to_params_buffers", False):
+        for name, parameter in sharded.items():
+            value = state.get(prefix + name)
+            if isinstance(value, torch.Tensor) and value.shape == parameter.shape and value.dtype != parameter.dtype:
+                parameter.data = value.to(parameter.device)
+
+
+def _raise_faults(module: nn.Module, unmatched: Any) -> None:
+    """`load_state_dict` catches what `copy_` raises, and would report it as a mismatch of shapes."""
+    for parameter in sharded_parts(module.parameters(recurse=False)):
+        parameter._slot.sharding.group.watchdog.check()
+
+
+def _unwind_before_saving(module: nn.Module, prefix: str, keep_vars: bool) -> None:
+    calls.unwind_abandoned()

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
-from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise import _torch
 from shardwise.comm.control.activity import frames
@@ -19,12 +18,11 @@ from shardwise.comm.control.barrier import Barriers, Region
 from shardwise.comm.mesh import Mesh
 from shardwise.tensor.assign import own_copy
 from shardwise.tensor.operands import fingerprint, lines_up, map_tensors
-from shardwise.tensor.parameter import ShardedParameter, sharded_part
+from shardwise.tensor.parameter import CLASSES, ManagedParameter, reshard, sharded_part
+from shardwise.tensor.redirect import placeholder
 from shardwise.tensor.shard import BaseSharding, Shard
 from shardwise.tensor.sharded import ShardedTensor
-
-# Plain parameters that are meant to differ between ranks.
-ignored = WeakIdKeyDictionary()
+from shardwise.tensor.total_norm import ignored
 
 # These have a scalar parameter's shape without being one value for each element.
 _COUNTERS = {"step", "mu_product", "eta", "mu"}
@@ -33,55 +31,64 @@ _COUNTERS = {"step", "mu_product", "eta", "mu"}
 class _Step:
     """One call of `step()`. It opens a region in each group whose parameters the optimizer has."""
 
-    def __init__(self, optimizer: Optimizer, parts: dict[torch.Tensor, ShardedParameter], frame: FrameType) -> None:
-        parameters = parts.values()
-        self.frame = frame
-        self._optimizer, self._parts = optimizer, parts
-        self._shardings: list[BaseSharding] = list(dict.fromkeys(parameter._shard.sharding for parameter in parameters))
+    def __init__(
+        self, optimizer: Optimizer, parts: list[tuple[torch.Tensor, ManagedParameter]], frame: FrameType
+    ) -> None:
+        self.frame, self._optimizer, self._parts = frame, optimizer, parts
+        self._shardings: list[Any] = list({part._slot.sharding: None for _, part in parts})
         meshes: dict[Barriers, Mesh] = {sharding.barriers: sharding.mesh for sharding in self._shardings}
-        in_files = [sharding for sharding in self._shardings if sharding.keep_state]
-        self._in_files = [p for p, part in parts.items() if part._shard.sharding in in_files] if in_files else []
+        self._in_files = [parameter for parameter, part in parts if part._slot.sharding.keep_state]
         # Inside another optimizer's step, the region is already open.
         self._meshes = {barriers: mesh for barriers, mesh in meshes.items() if barriers.region is None}
+        self._shown_as_stored: list[ManagedParameter] = []
 
     def begin(self) -> None:
         optimizer = self._optimizer
         rates = ", ".join(f"{group['lr']:g}" for group in optimizer.param_groups if type(group.get("lr")) is float)
         doing = f"running {type(optimizer).__name__}.step()"
-        stray = [p.grad for p in _parameters(optimizer) if p not in self._parts and p not in ignored]
+        sharded = {id(parameter) for parameter, _ in self._parts}
+        stray = [p.grad for p in _parameters(optimizer) if id(p) not in sharded and p not in ignored]
         note = f" with lr={rates}" if rates else ""
         if any(gradient is not None for gradient in stray):
             note += " on some parameters outside the sharded model, whose gradients are not averaged"
         for barriers in self._meshes:
-            names = [p._shard.name for p in self._parts.values() if p._shard.sharding.barriers is barriers]
+            names = [part._inner._shard.name for _, part in self._parts if part._slot.sharding.barriers is barriers]
             details = fingerprint([str(names), _settings(optimizer), stray])
             barriers.begin_write(Region(doing, single_operation=False, owner=self.frame), details, note)
         for sharding in self._shardings:
-            sharding.optimizer_state = {
-                key: entry for key, entry in sharding.optimizer_state.items() if entry[0]() is not None
-            }
-        for parameter, part in self._parts.items():
-            if state := optimizer.state.get(parameter):
-                _shard_state(part, state)
+            kept = sharding.optimizer_state
+            sharding.optimizer_state = {key: entry for key, entry in kept.items() if entry[0]() is not None}
+        for part, state in self._states():
+            placement = part._slot.placement
+            for key, value in state.items():
+                if key not in _COUNTERS and not (type(value) is ShardedTensor and value._shard.placement is placement):
+                    _shard_state(part, state, key)
         for parameter in self._in_files:
             if type(state := optimizer.state[parameter]) is dict:
                 optimizer.state[parameter] = _StateInFiles(state)
+        self._shown_as_stored = _show_as_stored([part for parameter, part in self._parts if part is parameter])
 
     def end(self) -> None:
+        reshard(self._shown_as_stored)
         for parameter in self._in_files:
             if isinstance(state := self._optimizer.state.pop(parameter, None), _StateInFiles):
                 state = dict(state)
             if state != {}:
                 self._optimizer.state[parameter] = state
         shards: defaultdict[BaseSharding, list[Shard]] = defaultdict(list)
-        for parameter, part in self._parts.items():
-            if isinstance(state := self._optimizer.state.get(parameter), dict):
-                values = state.values() if part is parameter else map(_inside, state.values())
-                shards[part._shard.sharding] += [value._shard for value in values if type(value) is ShardedTensor]
+        for part, state in self._states():
+            for value in state.values():
+                local = value if type(value) in (ShardedTensor, torch.Tensor) else _inside(value)
+                if type(local) is ShardedTensor:
+                    shards[part._slot.sharding].append(local._shard)
         for sharding, kept in shards.items():
             sharding.optimizer_state[id(self._optimizer)] = weakref.ref(self._optimizer), kept
         for barriers in self._meshes:
             barriers.end_write()
+
+    def _states(self) -> list[tuple[ManagedParameter, dict[str, Any]]]:
+        by_id = {id(key): state for key, state in self._optimizer.state.items()}  # A tensor's hash is a Python call.
+        return [(part, state) for p, part in self._parts if isinstance(state := by_id.get(id(p)), dict)]
 
     def around(self, closure: Callable[[], Any]) -> Any:
         """A closure runs forward and backward, where ranks may differ, so the write pauses for it."""
@@ -147,16 +154,32 @@ def _has_one_value_each(key: str, value: Any, parameter: torch.Tensor) -> bool:
     return isinstance(value, torch.Tensor) and key not in _COUNTERS and value.shape == parameter.shape
 
 
-def _shard_state(parameter: ShardedParameter, state: Any) -> None:
+def _shard_state(parameter: ManagedParameter, state: dict[str, Any], key: str) -> None:
     """State that was made before `shard`, or loaded, is whole. It would work, but save no memory."""
-    placement = parameter._shard.placement
-    for key, value in state.items() if isinstance(state, dict) else ():
-        if type(value) is ShardedTensor and value._shard.placement is placement:
-            continue
-        whole = _inside(value)
-        if _has_one_value_each(key, whole, parameter) and not lines_up(whole, parameter):
-            sharded = parameter._like(own_copy(whole, parameter).to(parameter.device))
-            state[key] = sharded if whole is value else _torch.make_dtensor(_torch.dtensor_spec(value), sharded)
+    weight, value = parameter._inner, state[key]
+    whole = _inside(value)
+    if _has_one_value_each(key, whole, weight) and not lines_up(whole, weight):
+        sharded = weight._like(own_copy(whole, weight).to(weight.device))
+        state[key] = sharded if whole is value else _torch.make_dtensor(_torch.dtensor_spec(value), sharded)
+
+
+def _show_as_stored(parameters: list[ManagedParameter]) -> list[ManagedParameter]:
+    """Torch's optimizers group tensors in C++, by the placeholder's dtype and device. Return those that were changed.
+
+    That is harmless if all are stored in float32 on the device.
+    """
+    kinds = {(p._inner.dtype, p._inner.device, p._slot.placeholder.device) for p in parameters}
+    if _torch.in_backward() or all(dtype == torch.float32 and here == there for dtype, here, there in kinds):
+        return []
+    changed = []
+    for parameter in parameters:
+        inner, slot = parameter._inner, parameter._slot
+        differs = (inner.dtype, inner.device) != (slot.placeholder.dtype, slot.placeholder.device)
+        if differs and parameter._gradient is not None and _torch.accumulator_hooks(parameter) is None:
+            with _torch.no_torch_functions():
+                _torch.set_data(parameter, placeholder(inner, inner.dtype, inner.device, slot))
+            changed.append(parameter)
+    return changed
 
 
 def _inside(value: Any) -> Any:
@@ -176,13 +199,14 @@ def _average(loss: Any, barriers: Barriers, mesh: Mesh) -> Any:
 
 
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    parts = {parameter: part for parameter in _parameters(optimizer) if (part := sharded_part(parameter)) is not None}
+    pairs: list[Any] = [(p, p if type(p) in CLASSES else sharded_part(p)) for p in _parameters(optimizer)]
+    parts = [pair for pair in pairs if pair[1] is not None]
     if optimizer not in _seen:
         _seen.add(optimizer)
         _follow_parameters(optimizer)
     if not parts:
         return None
-    running = list(frames(sys._getframe(1)))  # Not this frame, which would then hold itself.
+    running = frames(sys._getframe(1))  # Not this frame, which would then hold itself.
     _steps[:] = [step for step in _steps if step.frame in running]  # The others raised.
     step = _Step(optimizer, parts, _torch.optimizer_step_frame(running))
     step.begin()

@@ -73,7 +73,7 @@ def report(model: nn.Module) -> Report:
     first = shardings[0]
     units = [unit for sharding in shardings for unit in sharding.units]
     buckets = [bucket for unit in units for bucket in unit.buckets]
-    transports = {sharding.transport for sharding in shardings}
+    transports = {unit.transport for unit in units}
     state = {shard for sharding in shardings for _, kept in sharding.optimizer_state.values() for shard in kept}
     traffic = sum((sharding.traffic for sharding in shardings), Counter[str]())
     slow_paths = sum((sharding.slow_paths for sharding in shardings), Counter[tuple[str, str]]())
@@ -90,7 +90,7 @@ def report(model: nn.Module) -> Report:
         buffer_bytes=sum(transport.pooled_bytes for transport in transports),
         gathered_bytes=traffic["gathered"],
         reduced_bytes=traffic["reduced"] + traffic["averaged"],
-        tape_misses=traffic["tape misses"],
+        tape_misses=traffic["schedule misses"],
         seconds_waited=first.group.watchdog.seconds_waited,
         slow_paths=tuple(SlowPath(kind, cause, count) for (kind, cause), count in slow_paths.most_common()),
     )

@@ -1,36 +1,42 @@
-"""Gets weights and sends gradients for all the models of one group, by the fastest way that is open.
+"""Gathers weights and reduces gradients for all the models of one group, by the fastest way that is open.
 
-1. At its first need, a pass offers the schedule that it learned last time, and follows the schedule that the ranks agree on.
-2. At a need that is not ahead on that schedule, it finishes the schedule, and from then on offers one step at a time.
-3. When some rank cannot join an offer, it uses the fallback.
+1. A pass offers the schedule that it learned last time, and follows the one that the ranks agree on.
+2. If it needs a step that is not ahead on that schedule, it finishes the schedule, and then offers a step at a time.
+3. When some rank cannot join an offer, it uses the point-to-point fallback.
 """
 
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
+from types import FrameType
+from typing import Any, TypeVar
 
 import torch
 
 from shardwise import _torch
+from shardwise.comm.control.activity import frames
 from shardwise.comm.control.tally import Offer
 from shardwise.comm.group import RankGroup
 from shardwise.comm.mesh import Mesh
 from shardwise.comm.stream import Work
 from shardwise.engine import calls
-from shardwise.engine.bucket import Bucket, Slot
+from shardwise.engine.bucket import BATCHED_BYTES, Bucket, Owner
 from shardwise.engine.executor import Executor
 from shardwise.engine.passes import Pass, guess_backward, guess_forward
 from shardwise.engine.sharding import Sharding
-from shardwise.engine.unit import Gathered, Unit, UnitWeights
+from shardwise.engine.unit import Gathered, UnitWeights
 from shardwise.errors import ShardwiseError
+from shardwise.planning.footprint import REDUCTIONS_IN_FLIGHT
 
 _READS, _GRADIENTS = range(2)  # priorities of offers
+_T = TypeVar("_T")
 
 
 class Scheduler:
     def __init__(self, group: RankGroup) -> None:
-        self._group, self._named = group, group.fallback.named
+        self._group, self._find = group, group.fallback.find
         self._pass: Pass | None = None
         self._executor: Executor | None = None
         self._last: UnitWeights | None = None  # stays gathered until another unit is needed
@@ -38,7 +44,10 @@ class Scheduler:
         self._touched: dict[Bucket, None] = {}  # since the last delivery
         self._reducing: deque[tuple[Mesh, Work, torch.Tensor]] = deque()
         self._latest: dict[Mesh, Work] = {}
-        # Until the next delivery: this rank may be ahead of others on the schedule, or a stream is reading host memory.
+        # What custom Functions hold, each with the call of the backward that does.
+        self._local_gradients: dict[Any, FrameType | None] = {}  # by slot
+        self._borrowed: list[tuple[FrameType | None, torch.Tensor]] = []
+        # Until the next delivery: this rank may be ahead of others, or a stream is reading host memory.
         self._waits_on_host = False
         # Autograd has a thread for each device, and a parameter's gradient may arrive on any of them.
         self._lock = threading.RLock()
@@ -49,87 +58,129 @@ class Scheduler:
             group.barriers.engine = cls(group)
         return group.barriers.engine
 
-    @property
-    def in_pass(self) -> bool:
-        return self._pass is not None
+    # Weights
 
     def unshard(self, weights: UnitWeights) -> Gathered:
-        """The unit's whole weights. They stay pinned until the next need."""
+        """The unit's whole weights. They stay pinned until another unit's are asked for."""
         with self._lock:
-            if (streams := weights.sharding.mesh.user_streams) is not None:
+            if (streams := weights.mesh.user_streams) is not None:
                 streams.join()
             if not weights.pins:
                 weights.pin(self._gather(weights))
                 self._last = weights
-            assert weights.whole is not None
-            return weights.whole
-
-    def _gather(self, weights: UnitWeights) -> Gathered:
-        run = self._enter_pass(weights.unit)
-        self.reshard_last()
-        run.gathered(weights.name)
-        if not run.backward and torch.is_grad_enabled():
-            self._recorded[weights.sharding.name] = None
-        at_hand = weights.whole is not None or weights.is_local
-        whole = self._reach(run, weights, at_hand) or weights.whole
-        if whole is None and at_hand:
-            whole = weights.take_locally()
-        if whole is None or not self._wait(weights.sharding.mesh, whole.work, f"gathering {weights.unit.label}"):
-            weights.sharding.took_slow_path("mailbox", "weights were needed while other ranks were elsewhere")
-            whole = weights.fetch()
-        return whole
+            assert weights.gathered is not None
+            return weights.gathered
 
     def reshard_last(self) -> None:
         if (last := self._last) is not None:
             self._last = None
             last.unpin()
 
-    def take(self, slot: Slot, gradient: torch.Tensor) -> None:
-        """Stage a gradient, and reduce its bucket if that is now complete."""
-        bucket = slot.bucket
+    def keep_for_custom_backward(self, whole: torch.Tensor) -> None:
+        frame = _torch.custom_backward_frame()
+        self._borrowed = [*(entry for entry in self._borrowed if entry[0] is frame), (frame, whole)]
+
+    def _gather(self, weights: UnitWeights) -> Gathered:
+        run = self._pass or self._begin_pass(weights.unit)
+        self.reshard_last()
+        run.trace.append(weights.name)
+        if not run.backward and torch.is_grad_enabled():
+            self._recorded[weights.sharding.name] = None
+        at_hand = weights.gathered is not None or weights.unit.is_local
+        gathered = self._reach(run, weights, at_hand) or weights.gathered
+        if gathered is None and at_hand:
+            gathered = weights.take_locally()
+        if gathered is None or not self._wait(weights.mesh, gathered.work, f"gathering {weights.unit.label}"):
+            weights.sharding.took_slow_path("mailbox", "weights were needed while other ranks were elsewhere")
+            gathered = weights.fetch()
+        return gathered
+
+    # Gradients
+
+    def take(self, slot: Any, gradient: torch.Tensor, owned: bool) -> None:
+        """Add a gradient to its bucket, and reduce the bucket if it is now complete."""
+        bucket: Bucket = slot.bucket
         with self._lock:
-            if (streams := bucket.sharding.mesh.user_streams) is not None:
-                streams.join()
-            run = self._enter_pass(bucket.unit) if _torch.in_backward() else None
+            if self._local_gradients:
+                self._take_local_gradients()
+            stream = None if (streams := bucket.mesh.user_streams) is None else streams.join()
+            run = self._pass or self._begin_pass(bucket.unit) if _torch.graph_task() >= 0 and owned else None
             if bucket.unsharded_grad is None:
                 self._touched[bucket] = None
-                self._retire_reductions(keep=1)
-            bucket.stage(slot, gradient)
-            if run is not None and run.got_gradient(slot) and not bucket.sharding.holds_gradients:
+                self._retire_reductions()
+                bucket.open()
+            bucket.arrived.append((slot, gradient, stream))
+            bucket.used |= 1 << slot.index
+            complete = run is not None and run.got_gradient(bucket, slot.index)
+            if complete or run is None or gradient.nbytes > BATCHED_BYTES:
+                bucket.accumulate(stream)
+            if complete and run is not None and not bucket.sharding.no_sync_depth:
                 self._reach(run, bucket, at_hand=False)
 
+    def hold_local_gradient(self, slot: Any) -> None:
+        """A custom Function may go on adding to it, so it is taken once that backward has returned."""
+        with self._lock:
+            if self._pass is None:
+                self._begin_pass(slot.unit)
+            self._take_local_gradients()
+            self._local_gradients[slot] = _torch.custom_backward_frame()
+            self._group.watchdog.fresh_gradients = True
+
+    def _take_local_gradients(self, everything: bool = False) -> None:
+        running = set() if everything else set(frames(sys._getframe(1)))
+        ended = [slot for slot, frame in self._local_gradients.items() if frame not in running]
+        for slot in ended:
+            del self._local_gradients[slot]
+        for slot in ended:
+            gradient, slot.local_gradient = slot.local_gradient, None
+            if gradient is not None:
+                self.take(slot, gradient.detach(), owned=self._pass is not None)
+
+    def _retire_reductions(self) -> None:
+        """Wait for old reductions, whose buffers can then be used again."""
+        while len(self._reducing) > REDUCTIONS_IN_FLIGHT and self._wait(*self._reducing[0][:2], "reducing gradients"):
+            self._reducing.popleft()
+
+    # What barriers ask for
+
+    @property
+    def in_pass(self) -> bool:
+        return self._pass is not None
+
     def serve(self, offer: Offer) -> None:
-        self._play(offer).finish()
+        self._execute(offer).finish()
 
     def settle(self, exiting: bool) -> dict[str, str]:
         calls.unwind_abandoned()
+        if self._local_gradients and not exiting:
+            self._take_local_gradients(everything=True)
         self._finish_schedule()
         self.reshard_last()
         if exiting:
             return {}
-        used = [bucket for bucket in self._touched if bucket.used and bucket.sharding.in_use]
+        used = [bucket for bucket in self._touched if bucket.used and bucket.sharding.reference() is not None]
         self._send([bucket for bucket in used if bucket.unsharded_grad is not None], "sending gradients")
         return {str(bucket.name): f"{bucket.used:x}" for bucket in used}
 
     def deliver(self, used: dict[str, str]) -> None:
         for mesh, work in self._latest.items():
-            with _span("wait", "reductions"):
-                mesh.wait(work, "finishing the reduction of gradients", on_host=self._waits_on_host)
+            doing = "finishing the reduction of gradients"
+            _traced("wait", "reductions", mesh.wait, work, doing, None, self._waits_on_host)
         self._waits_on_host = False
         self._latest.clear()
         self._reducing.clear()
         masks = {int(name): int(mask, 16) for name, mask in used.items()}
         with torch.inference_mode(False), torch.no_grad():
-            for name in sorted({*masks, *(bucket.name for bucket in self._touched)}):
-                if (bucket := self._named.get(name)) is not None:
+            for name in sorted({*masks, *[bucket.name for bucket in self._touched]}):
+                if (bucket := self._find(name)) is not None:
                     bucket.deliver(masks.get(name, 0))
-        for transport in {bucket.sharding.transport for bucket in self._touched if bucket.slots}:
+        for transport in {bucket.transport for bucket in self._touched if bucket.slots}:
             transport.shrink_pools()
         self._touched.clear()
 
-    def _enter_pass(self, unit: Unit) -> Pass:
-        if self._pass is not None:
-            return self._pass
+    # Passes and their schedules
+
+    def _begin_pass(self, unit: Owner) -> Pass:
         self._group.watchdog.check()
         # Forward inside optimizer.step() is a read like any other, so the step's write ends here.
         if self._group.barriers.region is not None:
@@ -141,8 +192,8 @@ class Scheduler:
             key = tuple(self._recorded)
             self._recorded.clear()
             if key not in sharding.schedules:
-                others = [self._named[name] for name in reversed(key) if name != sharding.name and name in self._named]
-                sharding.schedules[key] = guess_backward([sharding, *others])
+                others = [self._find(name) for name in reversed(key) if name != sharding.name]
+                sharding.schedules[key] = guess_backward([sharding, *filter(None, others)])
             self._pass = Pass(sharding, key, backward=True)
             _torch.after_backward(_EndOfBackward(self._end_pass, self._abandon_pass))
         elif calls.current.stack:
@@ -157,28 +208,32 @@ class Scheduler:
         return self._pass
 
     def _end_pass(self) -> None:
+        if self._local_gradients:
+            self._take_local_gradients()
         if (run := self._pass) is not None:
             self._abandon_pass()
-            run.learn(self._named)
+            run.learn(self._find)
             self._send(run.incomplete(), run.doing)
 
     def _abandon_pass(self) -> None:
-        self._pass = None
-        self.reshard_last()
-        self._finish_schedule()
+        self._pass, self._borrowed = None, []
+        try:
+            self.reshard_last()
+        finally:
+            self._finish_schedule()
 
     def _reach(self, run: Pass, thing: UnitWeights | Bucket, at_hand: bool) -> Gathered | None:
-        """Move along the schedule to `thing`'s step. Without a schedule, gathers return None and reductions are pushed."""
+        """Move along the schedule to `thing`'s step. Without one, gathers return None and reductions are pushed."""
         if not run.offered and thing.name in run.schedule:
             run.offered = True
             self._offer(self._encode(run.schedule[run.schedule.index(thing.name) :]), run.sharding, run.doing)
-        if self._executor is not None and (position := self._executor.find(thing.name, at_hand)) is not None:
-            self._waits_on_host |= self._executor.skips_steps(position)
-            return self._executor.advance(position)
+        if (executor := self._executor) is not None and (position := executor.find(thing.name, at_hand)) is not None:
+            self._waits_on_host |= position > executor.next and executor.skips_steps(position)
+            return executor.advance(position)
         if at_hand:
             return None
-        if self._executor is not None:
-            thing.sharding.traffic["tape misses"] += 1
+        if executor is not None:
+            thing.sharding.traffic["schedule misses"] += 1
             self._finish_schedule()
         run.offered = True
         # Buckets with unused parameters never complete, and must not pile up.
@@ -193,45 +248,43 @@ class Scheduler:
         if not things:
             return None
         self._offer([thing.name for thing in things], things[0].sharding, doing)
-        whole = None
+        gathered = None
         if (executor := self._executor) is None:
             for bucket in buckets:
                 bucket.sharding.took_slow_path("mailbox", "gradients were sent while other ranks were elsewhere")
                 bucket.push()
         elif weights is not None and (position := executor.find(weights.name, False)) is not None:
-            whole = executor.advance(position)
+            gathered = executor.advance(position)
         self._finish_schedule()
-        return whole
+        return gathered
 
     def _offer(self, steps: list[int], sharding: Sharding, doing: str) -> None:
-        if any(step > 0 for step in steps):
-            reduces = any(isinstance(self._named.get(step), Bucket) for step in steps)
-            offer: Offer = {
-                "priority": _GRADIENTS if reduces else _READS,
-                "steps": steps,
-                "prefetch": sharding.settings.prefetch,
-            }
+        if max(steps, default=0) > 0:
+            reduces = Bucket in map(type, map(self._find, steps))
+            priority = _GRADIENTS if reduces else _READS
+            offer: Offer = {"priority": priority, "steps": steps, "prefetch": sharding.settings.prefetch}
             if (agreed := self._group.barriers.offer(offer, doing)) is not None:
-                self._executor = self._play(agreed)
+                self._executor = self._execute(agreed)
 
     def _encode(self, names: list[int]) -> list[int]:
         """Leave out what this rank does not need now, and turn gathers of weights that it has into marks."""
         steps: list[int] = []
         staying: set[int] = set()
         for name in names:
-            thing = self._named.get(name)
-            if thing is None or not thing.sharding.in_use:
+            thing = self._find(name)
+            if thing is None or thing.sharding.reference() is None:
                 continue
             if isinstance(thing, UnitWeights):
-                at_hand = thing.is_local or (thing.stays and (thing.whole is not None or name in staying))
+                stays = thing.unit.stays_gathered and thing is thing.unit.working
+                at_hand = thing.unit.is_local or (stays and (thing.gathered is not None or name in staying))
                 steps.append(-name if at_hand else name)
                 staying.add(name)
-            elif not thing.sharding.holds_gradients and thing.has_trainable():
+            elif not thing.sharding.no_sync_depth and thing.trainable_slots():
                 steps.append(name)
         return steps
 
-    def _play(self, offer: Offer) -> Executor:
-        return Executor(offer, self._named, self._launch_gather, self._launch_reduction)
+    def _execute(self, offer: Offer) -> Executor:
+        return Executor(offer, self._find, self._launch_gather, self._launch_reduction)
 
     def _finish_schedule(self) -> None:
         if (executor := self._executor) is not None:
@@ -239,33 +292,24 @@ class Scheduler:
             executor.finish()
 
     def _launch_gather(self, weights: UnitWeights) -> Gathered:
-        with _span("gather", weights.unit.label):
-            whole = weights.launch()
-        self._latest[weights.sharding.mesh] = whole.work
+        gathered = _traced("gather", weights.unit.label, weights.launch)
+        self._latest[weights.mesh] = gathered.work
         self._waits_on_host |= weights.sharding.settings.host_memory is not None
-        return whole
+        return gathered
 
     def _launch_reduction(self, bucket: Bucket) -> None:
-        with _span("reduce", bucket.unit.label):
-            work, unsharded_grad = bucket.reduce()
-        mesh = bucket.sharding.mesh
+        work, buffer = _traced("reduce", bucket.unit.label, bucket.reduce)
         self._touched[bucket] = None
-        self._latest[mesh] = work
-        if unsharded_grad is not None:
-            self._reducing.append((mesh, work, unsharded_grad))
-
-    def _retire_reductions(self, keep: int) -> None:
-        """Wait for old reductions, whose buffers can then be used again."""
-        while len(self._reducing) > keep:
-            mesh, work, _ = self._reducing[0]
-            if not self._wait(mesh, work, "reducing gradients"):
-                return
-            self._reducing.popleft()
+        self._latest[bucket.mesh] = work
+        if buffer is not None:
+            self._reducing.append((bucket.mesh, work, buffer))
 
     def _wait(self, mesh: Mesh, work: Work, doing: str) -> bool:
-        """False if a rank that is behind on the schedule waits in a collective of the user's, which this one must reach."""
-        with _span("wait", doing):
-            return mesh.wait(work, doing, lambda _: self._group.watchdog.others_are_away(), on_host=self._waits_on_host)
+        """False if a rank that is behind waits in a collective of the user's, which this one must reach."""
+        return _traced("wait", doing, mesh.wait, work, doing, self._others_are_away, self._waits_on_host)
+
+    def _others_are_away(self, seconds_waited: float) -> bool:
+        return self._group.watchdog.others_are_away()
 
 
 class _EndOfBackward:
@@ -286,5 +330,8 @@ class _EndOfBackward:
                 self._on_failure()
 
 
-def _span(verb: str, what: str) -> AbstractContextManager[object]:
-    return torch.profiler.record_function(f"shardwise.{verb} {what}") if _torch.profiler_is_on() else nullcontext()
+def _traced(verb: str, what: str, function: Callable[..., _T], *args: Any) -> _T:
+    if not _torch.profiler_is_on():
+        return function(*args)
+    with torch.profiler.record_function(f"shardwise.{verb} {what}"):
+        return function(*args)

@@ -1,17 +1,31 @@
-"""Casting a module's floating arguments, without hiding what it does to the lists and dicts among them."""
+"""Which of a module's arguments mixed precision casts, and when.
+
+A layer's floating arguments meet its weights, so they are cast as it is called. A module that holds other layers may
+also take positions, timesteps or codes, which 16 bits would spoil. So its arguments are cast only on use.
+"""
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from shardwise import _torch
+from shardwise.containers import parts_of
+from shardwise.planning import cast_on_use
 
-CastTo = torch.dtype | Literal["own"]  # A layer's own dtype is looked up at each call, since `.to()` may change it.
+_RESIDUAL_ID = -2  # The same for all blocks, so that one compiled graph serves them.
+
+
+class OnUse(NamedTuple):
+    dtype: torch.dtype
+
+
+CastTo = torch.dtype | OnUse | Literal["own"]  # A layer's own dtype is looked up at each call: `.to()` may change it.
+Cleanups = list[Callable[[], object]]
 
 
 class Copy(NamedTuple):
@@ -36,41 +50,73 @@ class Copy(NamedTuple):
                 original[key] = item
 
 
-def cast_floats(value: Any, dtype: torch.dtype, copies: list[Copy]) -> Any:
-    """Whatever holds nothing to cast is passed on as it is. Lists and dicts that are not go into `copies`."""
+def cast_floats(value: Any, dtype: torch.dtype, cleanups: Cleanups) -> Any:
+    """Whatever holds nothing to cast is passed on as it is. Edits to copied lists and dicts are written back."""
     if isinstance(value, torch.Tensor):
         return value.to(dtype) if value.is_floating_point() else value
     if type(value) is tuple:
-        return tuple([cast_floats(item, dtype, copies) for item in value])
-    tensors = [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
-    if not any(tensor.is_floating_point() and tensor.dtype != dtype for tensor in tensors):
+        return tuple([cast_floats(item, dtype, cleanups) for item in value])
+    if not _has_other_floats(value, dtype):
         return value
     given: Any
     if type(value) is list:
-        given = [cast_floats(item, dtype, copies) for item in value]
+        given = [cast_floats(item, dtype, cleanups) for item in value]
     elif type(value) in (dict, OrderedDict, defaultdict):
         given = value.copy()
-        given.update({key: cast_floats(item, dtype, copies) for key, item in value.items()})
+        given.update({key: cast_floats(item, dtype, cleanups) for key, item in value.items()})
     else:
-        return tree_map_only(torch.Tensor, lambda tensor: cast_floats(tensor, dtype, copies), value)
-    copies.append(Copy(value, given, given.copy()))
+        return tree_map_only(torch.Tensor, lambda tensor: cast_floats(tensor, dtype, cleanups), value)
+    cleanups.append(Copy(value, given, given.copy()).write_back)
     return given
 
 
-def cast_arguments(module: nn.Module, args: Any, kwargs: dict[str, Any], to: CastTo, copies: list[Copy]) -> Any:
+def _has_other_floats(value: Any, dtype: torch.dtype) -> bool:
+    values = [value]
+    while values:
+        if isinstance(value := values.pop(), torch.Tensor):
+            if value.is_floating_point() and value.dtype != dtype:
+                return True
+        elif type(value) is tuple:
+            values += value
+        elif not (value is None or isinstance(value, (int, float, str))):
+            values += parts_of(value) or ()
+    return False
+
+
+def cast_arguments(to: CastTo, module: nn.Module, args: Any, kwargs: dict[str, Any], cleanups: Cleanups) -> Any:
+    """The caller runs `cleanups` when the module's call ends."""
+    if isinstance(to, OnUse):
+        cast_on_use.switch(to.dtype if _has_other_floats((*args, *kwargs.values()), to.dtype) else None, cleanups)
+        return args, kwargs
     dtype = to if isinstance(to, torch.dtype) else next(module.parameters()).dtype
-    return cast_floats(args, dtype, copies), {name: cast_floats(item, dtype, copies) for name, item in kwargs.items()}
+    return cast_floats(args, dtype, cleanups), {name: cast_floats(v, dtype, cleanups) for name, v in kwargs.items()}
+
+
+def cast_while_compiling(to: CastTo, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    """For a layer inside a compiled unit, where casting on use cannot be switched on."""
+    if isinstance(to, OnUse):
+        return None if cast_on_use.current() else cast_arguments(to.dtype, module, args, kwargs, [])
+    return cast_arguments(to, module, args, kwargs, [])
+
+
+def cast_of(module: nn.Module, compute: torch.dtype, is_model: bool = False) -> CastTo | None:
+    """BatchNorm takes any dtype."""
+    if _torch.is_batch_norm(module):
+        return None
+    own = len(list(module.parameters(recurse=False)))
+    is_torchs = own > 0 and next(c for c in type(module).__mro__ if "forward" in vars(c)).__module__.startswith("torch.nn.")
+    return compute if is_torchs or (own == len(list(module.parameters())) and not is_model) else OnUse(compute)
 
 
 def choose_casts(
     model: nn.Module, units: Collection[nn.Module], ignored: Collection[torch.Tensor], compute: torch.dtype
 ) -> dict[nn.Module, CastTo]:
-    """The modules that cast their arguments: units, and layers with weights. BatchNorm takes any dtype."""
+    """For units, and modules with weights of their own."""
     casts: dict[nn.Module, CastTo] = {
-        module: compute
+        module: to
         for module in model.modules()
-        if (module in units or any(p not in ignored for p in module.parameters(recurse=False)))
-        and not _torch.is_batch_norm(module)
+        if module in units or any(p not in ignored for p in module.parameters(recurse=False))
+        if (to := cast_of(module, compute, module is model)) is not None
     }
     for layer in _layers_in_own_dtype(model, ignored, compute) if ignored else []:
         for inner in layer.modules():
@@ -89,10 +135,46 @@ def _layers_in_own_dtype(model: nn.Module, ignored: Collection[torch.Tensor], co
     return list(dict.fromkeys(inside))
 
 
-def cast_results(layer: nn.Module, dtype: torch.dtype) -> None:
-    """For a layer that computes in its own dtype."""
-    layer.register_forward_hook(partial(_cast_result, dtype), prepend=True)
+def cast_results(module: nn.Module, to: CastTo, compute: torch.dtype, is_block: bool) -> None:
+    """Keep a wide dtype from spreading: from a layer that computes in its own, or along a residual connection."""
+    if to == "own":
+        module.register_forward_hook(partial(_cast_result, compute), prepend=True)
+    elif isinstance(to, OnUse) and is_block:
+        _torch.prepend_forward_hook(module, _RESIDUAL_ID, partial(_cast_residual, compute))
 
 
 def _cast_result(dtype: torch.dtype, layer: nn.Module, args: Any, result: Any) -> Any:
     return cast_floats(result, dtype, [])
+
+
+@_torch.skipped_by_compiler
+def _cast_residual(dtype: torch.dtype, block: nn.Module, args: Any, result: Any) -> Any:
+    hidden = result[0] if type(result) is tuple and result else result
+    if not (args and isinstance(args[0], torch.Tensor) and isinstance(hidden, torch.Tensor)) or hidden is args[0]:
+        return None
+    if hidden.dtype == dtype or (hidden.shape, hidden.dtype) != (args[0].shape, args[0].dtype):
+        return None
+    hidden = cast_floats(hidden, dtype, [])
+    return (hidden, *result[1:]) if type(result) is tuple else hidden
+
+
+class ArgumentHooks:
+    """Converts a module's arguments as the engine would, for copies of a model that do not run the engine."""
+
+    def __init__(self, convert: Callable[[nn.Module, Any, Any, Cleanups], Any]) -> None:
+        self._convert = convert
+        self._calls: list[Cleanups] = []
+
+    def attach(self, module: nn.Module) -> None:
+        module.register_forward_pre_hook(self.enter, prepend=True, with_kwargs=True)
+        module.register_forward_hook(self.leave, always_call=True)
+
+    @_torch.never_compiled
+    def enter(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        self._calls.append([])
+        return self._convert(module, args, kwargs, self._calls[-1])
+
+    @_torch.never_compiled
+    def leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        for cleanup in reversed(self._calls.pop()) if self._calls else ():
+            cleanup()

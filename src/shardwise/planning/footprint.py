@@ -16,7 +16,7 @@ from shardwise.planning.precision import Precision, compute_dtype, exempt_parame
 from shardwise.planning.trace import Event, Trace
 from shardwise.planning.units import Partition
 
-REDUCTIONS_IN_FLIGHT = 1  # while the next gradient buffer fills, as in engine/runner.py
+REDUCTIONS_IN_FLIGHT = 1  # while the next gradient buffer fills
 _TEMPORARIES_ON_CPU = 2  # Adam's, for one parameter at a time. Elsewhere torch makes one, for all parameters at once.
 
 
@@ -55,7 +55,7 @@ def optimizer_bytes(optimizer: str | int, dtype: torch.dtype) -> int:
 
 
 def groups_of(model: nn.Module, parts: Partition, precision: Precision) -> list[Backend]:
-    exempt = exempt_parameters(model) if precision.compute is not None else set()
+    exempt = exempt_parameters(model, precision.compute) if precision.compute is not None else set()
     groups = []
     for index, unit in enumerate(parts.units):
         for (dtype, is_exempt, trainable), members in sort_into_buckets(unit.parameters, exempt).items():

@@ -6,18 +6,21 @@ from collections.abc import MutableMapping
 from typing import Any
 
 import torch
+from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
 from shardwise.containers import parts_of, rebuilt
-from shardwise.planning.casting import Copy
+from shardwise.planning.casting import Cleanups, Copy
 
 
-def move_arguments(args: Any, kwargs: dict[str, Any], device: torch.device, copies: list[Copy]) -> Any:
-    return moved(args, device, copies), {name: moved(value, device, copies) for name, value in kwargs.items()}
+def move_arguments(
+    device: torch.device, module: nn.Module, args: Any, kwargs: dict[str, Any], cleanups: Cleanups
+) -> Any:
+    return moved(args, device, cleanups), {name: moved(value, device, cleanups) for name, value in kwargs.items()}
 
 
-def moved(value: Any, device: torch.device, copies: list[Copy]) -> Any:
-    """Whatever holds nothing to move is passed on as it is. Containers that the model could edit go into `copies`."""
+def moved(value: Any, device: torch.device, cleanups: Cleanups) -> Any:
+    """Whatever holds nothing to move is passed on as it is. Edits to copied containers are written back."""
     if isinstance(value, torch.Tensor):
         if value.device == device or value.is_meta:
             return value
@@ -28,13 +31,13 @@ def moved(value: Any, device: torch.device, copies: list[Copy]) -> Any:
         return value.to(device=device)  # type: ignore[call-arg]  # Its batch sizes must stay on the CPU.
     if not (parts := parts_of(value)):
         return value
-    if all(map(operator.is_, parts, given := [moved(part, device, copies) for part in parts])):
+    if all(map(operator.is_, parts, given := [moved(part, device, cleanups) for part in parts])):
         return value
     result = rebuilt(value, given)
     if isinstance(value, list):
-        copies.append(Copy(value, result, list(result)))
+        cleanups.append(Copy(value, result, list(result)).write_back)
     elif isinstance(value, MutableMapping):
-        copies.append(Copy(value, result, dict(result)))
+        cleanups.append(Copy(value, result, dict(result)).write_back)
     elif dataclasses.is_dataclass(value) and hasattr(value, "__dict__"):
-        copies.append(Copy(vars(value), vars(result), dict(vars(result))))
+        cleanups.append(Copy(vars(value), vars(result), dict(vars(result))).write_back)
     return result

@@ -63,7 +63,7 @@ class Phantom(torch.Tensor):
 
 
 def phantom(geometry: Geometry, block: Block) -> Phantom:
-    tensor = _torch.make_wrapper(Phantom, *geometry, "cpu")
+    tensor: Phantom = _torch.make_wrapper(Phantom, *geometry[:3], dtype=geometry.dtype, device="cpu")
     tensor.block = block
     return tensor
 
@@ -88,8 +88,8 @@ class Meter(_torch.DispatchMode):
         self._count(block := Block(), geometry.numel * geometry.dtype.itemsize)
         return phantom(geometry, block)
 
-    def note_peak(self, extra: int = 0) -> None:
-        self.peak = max(self.peak, self.live + extra)
+    def note_peak(self) -> None:
+        self.peak = max(self.peak, self.live)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._alone and "c10d" in func.namespace:

@@ -1,6 +1,6 @@
 """The dtypes in which a model computes and communicates."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,6 +11,7 @@ from shardwise import _torch
 from shardwise.errors import UsageError
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_SAMPLE = 1 << 14
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,11 +19,11 @@ class Precision:
     """Mixed precision. The stored weights, their gradients and the optimizer keep their own dtype.
 
     Attributes:
-        compute: Weights are gathered in this dtype, and floating inputs are cast to it. Default: the stored dtype.
+        compute: Weights are gathered in this dtype, and layers compute in it. Default: the stored dtype.
         reduce: Gradients are summed over ranks in this dtype. Default: float32, or the stored dtype if wider.
         buffers: Floating buffers are converted to this dtype. Default: they are left alone.
 
-    BatchNorm's weights and statistics are exempt.
+    BatchNorm's weights and statistics are exempt, and so are frozen parameters that hold integer codes.
     """
 
     compute: torch.dtype | None = None
@@ -46,9 +47,34 @@ def resolve_precision(precision: PrecisionLike | str) -> Precision:
     return Precision(compute=torch.bfloat16 if precision == "bf16" else torch.float16)
 
 
-def exempt_parameters(model: nn.Module) -> set[nn.Parameter]:
-    """Those that mixed precision leaves alone."""
-    return {p for module in model.modules() if _torch.is_batch_norm(module) for p in module.parameters(recurse=False)}
+def _first_values(parameter: torch.Tensor, count: int) -> torch.Tensor | None:
+    return None if parameter.is_meta or _torch.is_wrapper(parameter) else parameter.detach().reshape(-1)[:count]
+
+
+def exempt_parameters(
+    model: nn.Module,
+    compute: torch.dtype | None,
+    first_values: Callable[[torch.Tensor, int], torch.Tensor | None] = _first_values,
+) -> set[nn.Parameter]:
+    """Those that mixed precision leaves alone: BatchNorm's, and frozen ones that hold codes and not numbers."""
+    exempt = {p for module in model.modules() if _torch.is_batch_norm(module) for p in module.parameters(recurse=False)}
+    for parameter in model.parameters() if compute is not None else ():
+        if not parameter.requires_grad and parameter.dtype in _FLOATS and parameter.dtype != compute:
+            values = first_values(parameter, min(parameter.numel(), _SAMPLE)) if parameter.numel() else None
+            if values is not None and _are_codes(values.cpu(), compute):
+                exempt.add(parameter)
+    return exempt
+
+
+def _are_codes(values: torch.Tensor, compute: torch.dtype | None) -> bool:
+    """Packed bits read as NaNs or absurd magnitudes. Whole numbers count if casting would change them."""
+    wide = values.double()
+    magnitudes = wide.abs()[(wide != 0) & (wide.abs() < torch.finfo(values.dtype).max)]  # Masks hold the extremes.
+    if len(magnitudes.unique()) < 3:
+        return False
+    absurd = ((magnitudes < 1e-20) | (magnitudes > 1e20)).double().mean() > 0.25
+    whole = wide.equal(wide.round()) and not wide.equal(values.to(compute).double())
+    return bool(wide.isnan().any() or absurd or whole)
 
 
 def sort_into_buckets(

@@ -2,17 +2,22 @@
 
 import copy
 import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
+import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from shardwise import _torch
 from shardwise.errors import UsageError
+from shardwise.planning import cast_on_use, host_random
 from shardwise.planning.selectors import Selectors, select_modules
 
 Recompute = bool | float | Selectors | None
+
+_SMALL_BUFFER_BYTES = 2**20
 
 
 def choose_recomputed(model: nn.Module, unit_modules: list[nn.Module], recompute: Recompute) -> list[nn.Module]:
@@ -34,6 +39,57 @@ def _outermost(modules: list[nn.Module]) -> list[nn.Module]:
     return [module for module in modules if module not in inner]
 
 
+class FirstRun:
+    """What a block finds besides its inputs. Make this before the block runs, and call `end` after."""
+
+    def __init__(self, block: nn.Module) -> None:
+        modules = list(block.modules())
+        # Parameters too, since `functional_call` swaps them for the length of a call.
+        tables = [*map(_torch.own_parameters, modules), *map(_torch.own_buffers, modules)]
+        self._found = [(table, name, v) for table in tables for name, v in table.items() if not _torch.is_dtensor(v)]
+        self._copies = {
+            buffer: (_copy(buffer), _torch.version(buffer)) for buffer in block.buffers() if _may_change(buffer)
+        }
+        self._random: host_random.State | None = host_random.state()
+
+    def end(self) -> None:
+        """Drop what has not changed. Small buffers stay, as versions miss BatchNorm's writes and those to `.data`."""
+        for buffer, (_, version) in list(self._copies.items()):
+            if buffer.nbytes > _SMALL_BUFFER_BYTES and version == _torch.version(buffer):
+                del self._copies[buffer]
+        if self._random is not None and not host_random.has_moved(self._random):
+            self._random = None
+
+    @contextmanager
+    def again(self) -> Iterator[None]:
+        """For the second run: the first one's state, on copies that are then thrown away."""
+        copies = {id(buffer): _copy(saved) for buffer, (saved, _) in self._copies.items()}
+        wanted = [(table, name, copies.get(id(value), value)) for table, name, value in self._found if name in table]
+        present = [(table, name, table[name]) for table, name, _ in wanted]
+        _put(wanted)
+        try:
+            with nullcontext() if self._random is None else host_random.forked(self._random):
+                yield
+        finally:
+            _put(present)
+
+
+def _put(values: list[tuple[dict[str, Any], str, Any]]) -> None:
+    for table, name, value in values:
+        if table[name] is not value:
+            table[name] = value
+
+
+def _may_change(buffer: torch.Tensor) -> bool:
+    """A large buffer of integers is a table, a mask or a quantised weight."""
+    is_plain = type(buffer) is torch.Tensor and buffer.layout == torch.strided and not buffer.is_inference()
+    return is_plain and (buffer.nbytes <= _SMALL_BUFFER_BYTES or buffer.is_floating_point())
+
+
+def _copy(buffer: torch.Tensor) -> torch.Tensor:
+    return buffer.detach().clone().requires_grad_(buffer.requires_grad)
+
+
 def call_recomputed(
     forward: Callable[..., Any],
     args: tuple[Any, ...],
@@ -46,10 +102,10 @@ def call_recomputed(
     # A block appends to its key-value cache, so the second run needs the cache as the first one found it.
     caches = {index: value for index, value in enumerate(values) if _is_cache(value)}
     earlier = {index: _snapshot(cache) for index, cache in caches.items()}
-    first = [caches]
+    first, casting = [caches], cast_on_use.current()
 
     def run(*saved: Any) -> Any:
-        with nullcontext() if first else second_run():
+        with nullcontext() if first else second_run(), cast_on_use.switched(casting):
             own = first.pop() if first else _snapshot(earlier)
             inputs = [own.get(index, value) for index, value in enumerate(saved)]
             return forward(*inputs[:count], **dict(zip(names, inputs[count:], strict=True)))

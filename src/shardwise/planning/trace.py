@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from shardwise import _torch
 from shardwise.errors import UsageError
 from shardwise.planning import host_random
-from shardwise.planning.casting import CastTo, cast_arguments, cast_results, choose_casts
+from shardwise.planning.casting import ArgumentHooks, cast_arguments, cast_results, choose_casts
 from shardwise.planning.phantom import Block, Geometry, Meter, Phantom, phantom
 from shardwise.planning.precision import Precision, compute_dtype, exempt_parameters
 from shardwise.planning.recompute import call_recomputed
@@ -87,17 +87,14 @@ class Shadow:
         self._events: list[Event] = []
         self._meter = Meter(self._known)
         self._recomputed: Collection[nn.Module] = ()
-        unit_of, exempt = _unit_numbers(parts), exempt_parameters(model)
+        unit_of, exempt = _unit_numbers(parts), exempt_parameters(model, precision.compute)
         memo: dict[int, Any] = {}
         for name, parameter in model.named_parameters():
             unit = unit_of.get(parameter)
             dtype = compute_dtype(precision, parameter.dtype, parameter in exempt or unit is None)
             twin = nn.Parameter(_phantom_like(parameter, dtype, unit), parameter.requires_grad)
             if twin.requires_grad and unit is not None:
-                cast = parameter.nbytes if dtype != parameter.dtype else 0
-                twin.register_post_accumulate_grad_hook(
-                    partial(self._take_gradient, Event("gradient", unit, name), cast)
-                )
+                twin.register_post_accumulate_grad_hook(partial(self._take_gradient, Event("gradient", unit, name)))
             memo[id(parameter)] = twin
         memo.update({id(buffer): _for_the_cpu(buffer) for buffer in model.buffers()})
         self.model, self._blocks = copy.deepcopy((model, blocks), memo)
@@ -108,9 +105,8 @@ class Shadow:
         if precision.compute is not None:
             ignored = {parameter for parameter in model.parameters() if parameter not in unit_of}
             for module, cast_to in choose_casts(model, parts.gathers, ignored, precision.compute).items():
-                memo[id(module)].register_forward_pre_hook(partial(_cast, cast_to), with_kwargs=True)
-                if cast_to == "own":
-                    cast_results(memo[id(module)], precision.compute)
+                ArgumentHooks(partial(cast_arguments, cast_to)).attach(memo[id(module)])
+                cast_results(memo[id(module)], cast_to, precision.compute, module in parts.modules)
 
     def follow_modes(self, model: nn.Module) -> None:
         for twin, module in zip(self.model.modules(), model.modules(), strict=False):
@@ -155,10 +151,9 @@ class Shadow:
         if self._events[-1:] != [event := Event("read", unit)]:
             self._events.append(event)
 
-    def _take_gradient(self, event: Event, cast_bytes: int, parameter: torch.Tensor) -> None:
-        """Autograd casts each gradient to the stored dtype, and the engine then moves it to a pooled buffer."""
+    def _take_gradient(self, event: Event, parameter: torch.Tensor) -> None:
+        """The engine moves each gradient to a pooled buffer."""
         self._events.append(event)
-        self._meter.note_peak(cast_bytes)
         parameter.grad = None
 
     def _park(self, tensor: torch.Tensor) -> Any:
@@ -185,10 +180,6 @@ def _for_the_cpu(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.is_meta or (tensor.is_floating_point() and tensor.ndim > 1):
         return _phantom_like(tensor, tensor.dtype)
     return tensor.detach().to("cpu", copy=True)
-
-
-def _cast(to: CastTo, module: nn.Module, args: Any, kwargs: Any) -> Any:
-    return cast_arguments(module, args, kwargs, to, [])
 
 
 def _drop_shared_hooks(model: nn.Module) -> None:

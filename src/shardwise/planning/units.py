@@ -12,6 +12,7 @@ from torch import nn
 from shardwise import _torch
 from shardwise.comm.pool import LOOSEST_FIT
 from shardwise.errors import UsageError
+from shardwise.layout import Cuts
 from shardwise.planning.precision import Precision
 from shardwise.planning.selectors import Selectors, select_modules
 
@@ -28,6 +29,8 @@ _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 class UnitPlan:
     name: str
     parameters: dict[str, nn.Parameter]
+    shards: int | None = None  # if it is cut into another number of shards than the rest of the model
+    cuts: Cuts = 1
 
     @property
     def nbytes(self) -> int:
@@ -86,11 +89,6 @@ def partition(model: nn.Module, units: Units, ignored: Collection[nn.Parameter] 
         for groups, parameters in by_users.items()
     ]
     return Partition(modules, plans, gathers)
-
-
-def weights_used(block: nn.Module, parts: Partition) -> list[tuple[nn.Module, str]]:
-    """As (owner, attribute): the weights below `block`, except those that units inside it gather for themselves."""
-    return parts.gathers[block] if block in parts.gathers else list(_reach(block, set(parts.modules)))
 
 
 def outsized_unit(units: Sequence[UnitPlan], precision: Precision, offloaded: bool) -> int | None:

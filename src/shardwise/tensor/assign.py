@@ -25,7 +25,9 @@ def assign_data(tensor: ShardedTensor, value: torch.Tensor) -> None:
             old.local, old.slot = old.local.clone(), None
             slot.change_dtype(value.dtype)
             local = slot.local.copy_(local)
-        tensor._shard = Shard(old.sharding, old.placement, local, old.label, slot, old.is_gradient)
+        tensor._shard = Shard(
+            old.sharding, old.mesh, old.placement, local, old.label, slot, old.is_gradient
+        ).registered()
         stride = torch.empty_like(value, device="meta").stride()
         if (local.dtype, local.device, stride) != (tensor.dtype, tensor.device, tensor.stride()):
             _torch.native_data.__set__(

@@ -1,13 +1,14 @@
 """Which rule an operator follows, and how the ranks agree before it runs.
 
-writes a ShardedTensor          every rank meets first
-inside a region (a step)       every rank is known to be here, and results stay sharded
+writes a ShardedTensor          every rank passes a barrier first
+inside a region (a step)        every rank is known to be here, and results stay sharded
 reads weights, or is recorded   any rank may do it alone, and the result is plain
 anything else (on gradients)    sharded if every rank turns out to do it, else done alone and plain
 """
 
 from collections.abc import Callable
 from functools import partial
+from operator import attrgetter
 from typing import Any, NoReturn
 
 import torch
@@ -16,10 +17,10 @@ from shardwise import _torch
 from shardwise.comm.device import random_state
 from shardwise.comm.mesh import Mesh
 from shardwise.errors import UnsupportedError
-from shardwise.tensor import elementwise, reductions, views
+from shardwise.tensor import elementwise, reductions, total_norm, views
 from shardwise.tensor.gather import gather_and_run, run_on_stand_ins
 from shardwise.tensor.operands import Call, Operator, fingerprint
-from shardwise.tensor.sharded import ShardedTensor
+from shardwise.tensor.sharded import ShardedTensor, before_edit
 
 Rule = Callable[[Call], Any]
 
@@ -39,6 +40,8 @@ _NOT_ROW_BY_ROW = {"_foreach_max", "_foreach_powsum", "_foreach_mm"}
 def runner_for(func: _torch.Operator) -> Callable[[tuple[Any, ...], dict[str, Any]], Any]:
     operator = Operator(func)
     rule = _unagreed_rule(operator) or partial(_agree_and_run, _rule(operator))
+    if operator.name in ("_foreach_norm", "linalg_vector_norm"):
+        rule = partial(total_norm.marking, rule)
     return lambda args, kwargs: rule(Call(operator, args, kwargs))
 
 
@@ -95,11 +98,12 @@ def _agree_and_run(rule: Rule, call: Call) -> Any:
     operands = written or call.sharded()
     shard = operands[0]._shard
     barriers = shard.sharding.barriers
-    if shard.local.is_cpu and shard.sharding.mesh.user_streams is not None:
-        _await_operands(call, shard.sharding.mesh)
-    in_rows = isinstance(call.args[0], list) and rule is not gather_and_run
-    if in_rows and any(tensor._shard.sharding.mesh is not shard.sharding.mesh for tensor in operands):
-        return _row_by_row(rule, call)
+    if shard.local.is_cpu and shard.mesh.user_streams is not None:
+        _await_operands(call, shard.mesh)
+    if isinstance(call.args[0], list) and rule is not gather_and_run and len(rows := _rows_by_mesh(call)) > 1:
+        return _run_by_mesh(rule, call, rows)
+    if torch.is_grad_enabled() and any(tensor.requires_grad and tensor._shard.slot for tensor in written):
+        raise RuntimeError("a leaf Variable that requires grad, or a view of one, is used in an in-place operation")
     if (region := barriers.region) is not None:
         region.operations += 1
         return _write(rule, call, written) if written else rule(call)
@@ -126,18 +130,16 @@ def _await_operands(call: Call, mesh: Mesh) -> None:
 
 def _is_a_read(call: Call, operands: list[ShardedTensor], like: bool) -> bool:
     engine = operands[0]._shard.sharding.barriers.engine
-    if _torch.in_backward() or (engine is not None and engine.in_pass):
+    if _torch.in_backward() or _torch.in_custom_forward() or (engine is not None and engine.in_pass):
         return True
     if like:
         return str(call.kwargs.get("device")) == "meta"
     recorded = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call.tensors())
-    return recorded or all(tensor._shard.slot is not None for tensor in operands)
+    return recorded or None not in [tensor._shard.slot for tensor in operands]
 
 
 def _write(rule: Rule, call: Call, written: list[ShardedTensor]) -> Any:
-    for tensor in written:
-        if (slot := tensor._shard.slot) is not None:
-            slot.before_edit()
+    before_edit(written)
     region = written[0]._shard.sharding.barriers.region
     assert region is not None
     result = rule(call)
@@ -147,11 +149,24 @@ def _write(rule: Rule, call: Call, written: list[ShardedTensor]) -> Any:
     return result
 
 
-def _row_by_row(rule: Rule, call: Call) -> Any:
-    """For lists that mix models whose ranks differ."""
-    rows = [elementwise.rows_of(call, [index]) for index in range(len(call.args[0]))]
-    results = [_agree_and_run(rule, row) if row.sharded() else row.run(lambda tensor: tensor) for row in rows]
-    return None if call.operator.written else [result[0] for result in results]
+def _rows_by_mesh(call: Call) -> dict[Mesh | None, list[int]]:
+    """Plain rows come first, under None. Ranks may differ in those, and an overflow in one must be known in time."""
+    if set(map(type, call.args[0])) == {ShardedTensor} and len(set(map(attrgetter("_shard.mesh"), call.args[0]))) == 1:
+        return {}
+    rows: dict[Mesh | None, list[int]] = {None: []}
+    for index, row in enumerate(zip(*filter(elementwise.is_column, call.args), strict=False)):
+        first = row[0] if isinstance(row[0], ShardedTensor) else next((t for t in row if hasattr(t, "_shard")), None)
+        rows.setdefault(None if first is None else first._shard.mesh, []).append(index)
+    return {mesh: indices for mesh, indices in rows.items() if indices}
+
+
+def _run_by_mesh(rule: Rule, call: Call, rows: dict[Mesh | None, list[int]]) -> Any:
+    results: dict[int, Any] = {}
+    for mesh, indices in rows.items():
+        part = elementwise.rows_of(call, indices)
+        outputs = part.run(lambda tensor: tensor) if mesh is None else _agree_and_run(rule, part)
+        results.update(zip(indices, outputs or (), strict=False))
+    return None if call.operator.written else [results[index] for index in sorted(results)]
 
 
 def _generator_fingerprint(call: Call) -> str:

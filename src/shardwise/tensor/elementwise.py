@@ -1,13 +1,18 @@
 """Elementwise, foreach and fused operators run on this rank's range, with no communication."""
 
 from collections.abc import Sequence
+from itertools import compress
+from operator import attrgetter
 from typing import Any
 
 import torch
 
 from shardwise.tensor.gather import gather_and_run, run_on_stand_ins
 from shardwise.tensor.operands import Call, lines_up, map_tensors, plain
-from shardwise.tensor.sharded import ShardedTensor
+from shardwise.tensor.sharded import ShardedTensor, wrap_like
+
+# A step's lists are as long as the model has tensors, so the usual ones are handled without a Python loop.
+_layout, _local_part = attrgetter("_shard.placement", "_shard.mesh", "_view", "shape"), attrgetter("_shard.local")
 
 
 def elementwise(call: Call) -> Any:
@@ -30,58 +35,68 @@ def random_like(call: Call) -> torch.Tensor:
     target, whole = call.args[0], run_on_stand_ins(call)
     if target._view is not None:
         return whole  # type: ignore[no-any-return]
-    sharding, doing = target._shard.sharding, f"running {call.operator.name}"
-    sharding.barriers.confirm(doing)
-    local = target._shard.own_part(sharding.mesh.broadcast(whole, doing)).to(whole.device, copy=True)
+    shard, doing = target._shard, f"running {call.operator.name}"
+    shard.sharding.barriers.confirm(doing)
+    local = shard.own_part(shard.mesh.broadcast(whole, doing)).to(whole.device, copy=True)
     return target._like(local, whole.stride())  # type: ignore[no-any-return]
 
 
 def foreach(call: Call) -> Any:
     """One local call for all rows that line up. A row is the tensors at one index of the operator's lists."""
     operator = call.operator
-    count = len(call.args[0])
     # Step counters are scalars that each rank keeps whole.
-    positions = [
-        i for i, value in enumerate(call.args) if _is_column(value) and operator.parameters[i] != "state_steps"
-    ]
+    positions = [i for i, value in enumerate(call.args) if is_column(value) and operator.parameters[i] != "state_steps"]
     columns = [call.args[i] for i in positions]
-    written = [call.args[i] for i in positions if i in operator.written]
-    kept: list[int] = []
-    targets: list[ShardedTensor | None] = []
-    local_rows: list[Sequence[torch.Tensor]] = []
-    results: list[Any] = [None] * count
-    for index, row in enumerate(zip(*columns, strict=True)):
-        target = row[0]
-        if not (type(target) is not torch.Tensor and target.ndim and _all_line_up(row)):
-            if not any(isinstance(tensor, ShardedTensor) for tensor in row):
-                target = None
-            elif (target := _target(row, [column[index] for column in written])) is None:
-                results[index] = gather_and_run(rows_of(call, [index]))
-                continue
-            local_row = row if target is None else [_local(tensor, target, operator.name) for tensor in row]
-        else:
-            local_row = [tensor._shard.local for tensor in row]
-        if not written or local_row[0].numel() or operator.name.startswith("_fused_adagrad"):
-            kept.append(index)
-            targets.append(target)
-            local_rows.append(local_row)
-    if kept:
-        args = list(rows_of(call, kept).args)
-        for position, column in zip(positions, zip(*local_rows, strict=True), strict=True):
-            args[position] = list(column)
+    results: list[Any] = [None] * len(columns[0])
+    if usual := _all_line_up(columns):
+        indices, targets = list(range(len(results))), columns[0]
+        columns = [list(map(_local_part, column)) for column in columns]
+    else:
+        indices, targets, columns = _row_by_row(call, positions, results)
+    if operator.written and indices and not operator.name.startswith("_fused_adagrad"):
+        owned = list(map(torch.Tensor.numel, columns[0]))
+        indices, columns = list(compress(indices, owned)), [list(compress(column, owned)) for column in columns]
+    if indices:
+        args = list(rows_of(call, indices).args)
+        for position, column in zip(positions, columns, strict=True):
+            args[position] = column
         args = [plain(value, operator.name) if isinstance(value, ShardedTensor) else value for value in args]
-        outputs = operator.func(*args, **call.kwargs)
-        for index, target, output in zip(kept, targets, outputs or (), strict=False):
-            results[index] = [output if target is None else _wrap(output, target, None)]
-    return None if operator.written else [result[0] for result in results]
+        outputs = operator.func(*args, **call.kwargs) or ()
+        if usual and outputs:
+            return wrap_like(targets, outputs)
+        for index, target, output in zip(indices, targets, outputs, strict=False):
+            results[index] = output if target is None else _wrap(output, target, None)
+    return None if operator.written else results
+
+
+def _all_line_up(columns: list[Any]) -> bool:
+    if any(set(map(type, column)) != {ShardedTensor} for column in columns):
+        return False
+    layouts = list(map(_layout, columns[0]))
+    _, _, views, shapes = zip(*layouts, strict=True)
+    return not any(views) and all(shapes) and all(list(map(_layout, column)) == layouts for column in columns[1:])
+
+
+def _row_by_row(call: Call, positions: list[int], results: list[Any]) -> tuple[list[int], Any, list[Any]]:
+    """Run the rows that need whole tensors. Return the others' indices and targets, and their local columns."""
+    indices, targets, rows = [], [], []
+    for index, row in enumerate(zip(*(call.args[position] for position in positions), strict=True)):
+        target = _target(row, [call.args[i][index] for i in positions if i in call.operator.written])
+        if target is None and any(isinstance(tensor, ShardedTensor) for tensor in row):
+            results[index] = (gather_and_run(rows_of(call, [index])) or [None])[0]
+            continue
+        indices.append(index)
+        targets.append(target)
+        rows.append(row if target is None else [_local(tensor, target, call.operator.name) for tensor in row])
+    return indices, targets, [list(column) for column in zip(*rows, strict=True)]
 
 
 def unscale(call: Call) -> None:
     """GradScaler's check. An overflow in any rank's range must make every rank skip the step."""
     foreach(call)
-    found, sharding = call.argument("found_inf"), call.sharded()[0]._shard.sharding
-    sharding.barriers.confirm("checking gradients for overflow")
-    found.copy_(sharding.mesh.exchange(found, "checking gradients for overflow").amax(0))
+    found, shard = call.argument("found_inf"), call.sharded()[0]._shard
+    shard.sharding.barriers.confirm("checking gradients for overflow")
+    found.copy_(shard.mesh.exchange(found, "checking gradients for overflow").amax(0))
 
 
 def rows_of(call: Call, indices: list[int]) -> Call:
@@ -98,17 +113,8 @@ def rows_of(call: Call, indices: list[int]) -> Call:
     return call._replace(args=tuple(map(select, call.operator.parameters, call.args)))
 
 
-def _is_column(value: Any) -> bool:
+def is_column(value: Any) -> bool:
     return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], torch.Tensor)
-
-
-def _all_line_up(row: Sequence[Any]) -> bool:
-    """The usual case, decided quickly: tensors that were made from one another share their placement object."""
-    try:
-        placement, shape = row[0]._shard.placement, row[0].shape
-        return all(t._shard.placement is placement and t._view is None and t.shape == shape for t in row)
-    except AttributeError:
-        return False
 
 
 def _target(tensors: Sequence[torch.Tensor], written: Sequence[torch.Tensor]) -> ShardedTensor | None:

@@ -12,6 +12,7 @@ from shardwise.tensor.sharded import ShardedTensor, rebuild
 def gather_and_run(call: Call, *, alone: bool = False) -> Any:
     written = {id(tensor) for tensor in call.written()}
     others = [tensor for tensor in call.tensors() if not isinstance(tensor, ShardedTensor)]
+    edits_shards = any(isinstance(tensor, ShardedTensor) for tensor in call.written())
     compute_dtypes = {tensor.dtype for tensor in others}
     edits: list[tuple[ShardedTensor, torch.Tensor, torch.Tensor]] = []
     wholes: dict[int, torch.Tensor] = {}
@@ -26,12 +27,12 @@ def gather_and_run(call: Call, *, alone: bool = False) -> Any:
             edits.append((tensor, *rebuild(tensor, wholes[shard.name].clone())))
             return edits[-1][2]
         value = rebuild(tensor, wholes[shard.name])[1]
-        if shard.slot is None or written:
+        # A parent that reads a child's weight combines it with activations, on the device and in the compute dtype.
+        if not edits_shards and any(other.device == shard.mesh.device for other in others):
+            value = value.to(shard.mesh.device)
+        if shard.slot is None or written or shard.slot.computes_in() not in compute_dtypes:
             return value
-        # A parent that reads a child's weight meets activations in the compute dtype, and on the device.
-        if any(other.device == shard.sharding.mesh.device for other in others):
-            value = value.to(shard.sharding.mesh.device)
-        return value.to(shard.slot.computes_in()) if shard.slot.computes_in() in compute_dtypes else value
+        return value.to(shard.slot.computes_in())
 
     result = call.run(convert)
     for tensor, base, value in edits:
@@ -47,7 +48,7 @@ def _write_back(tensor: ShardedTensor, whole: torch.Tensor, random: bool) -> Non
     flat = whole.reshape(-1)
     if random:  # Ranks may be seeded differently, and rank 0's values count, as they do at the start.
         shard.sharding.barriers.confirm(f"filling {shard.label} at random")
-        flat = shard.sharding.mesh.broadcast(flat, f"filling {shard.label} at random").to(flat.device)
+        flat = shard.mesh.broadcast(flat, f"filling {shard.label} at random").to(flat.device)
     shard.local.copy_(shard.own_part(flat))
     if (region := shard.sharding.barriers.region) is not None:
         region.gathered = shard, flat

@@ -1,115 +1,130 @@
-"""When a parameter's gradient becomes visible.
+"""`.grad` of a sharded parameter.
 
-Backward leaves gradients in the engine. They are delivered to `.grad` when the ranks next meet, because only then is
-it known who used which parameter. So reading `.grad` must meet whenever some rank may have run backward. A rank knows
-that of itself, but one that ran no micro-batch does not. Any operation on a gradient meets anyway, so the doubt is only
-about None. One meet vouches for the Nones of one loop over the parameters: it lapses when the loop starts again, when
-the ranks meet for anything else, and for a gradient that has been cleared since.
+Backward leaves gradients in the engine. They reach `.grad` at the next barrier, because only then is it known which
+ranks used which parameter. So reading `.grad` syncs with the other ranks if this one has run backward. It also syncs
+before returning None, since another rank may have used the parameter, but only once for each loop over the parameters.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from shardwise import _torch
+from shardwise.comm.control.barrier import Barriers
 from shardwise.errors import UnsupportedError
 from shardwise.tensor.assign import own_copy
 from shardwise.tensor.operands import lines_up
-from shardwise.tensor.shard import Shard
-from shardwise.tensor.sharded import ShardedTensor, wrap
+from shardwise.tensor.shard import Slot
+from shardwise.tensor.sharded import ShardedTensor, wrap_like
 
-if TYPE_CHECKING:
-    from shardwise.tensor.parameter import ShardedParameter
+Parameter = Any  # a ManagedParameter, whose class is built from these functions
 
 
-def read_gradient(parameter: "ShardedParameter") -> ShardedTensor | None:
-    sharding = parameter._shard.sharding
+def read_gradient(parameter: Parameter) -> torch.Tensor | None:
+    slot: Slot = parameter._slot
+    if _torch.graph_task() >= 0 and _is_written_by_hand(slot):
+        slot.hold_local_gradient()
+        if slot.local_gradient is None and parameter._gradient is not None:
+            slot.local_gradient = slot.zeros()
+        return slot.local_gradient
+    sharding, missing = slot.sharding, parameter._gradient is None
     barriers = sharding.barriers
-    order, missing = parameter._slot.order, parameter._gradient is None
-    if order < sharding.last_read or (missing and order == sharding.last_read):
-        barriers.current_sync = None
-    sharding.last_read = order
-    in_doubt = missing and parameter.requires_grad and barriers.current_sync in (None, parameter._cleared_at)
+    if slot.order < sharding.last_read or (missing and slot.order == sharding.last_read):
+        barriers.current_sync = None  # A new loop has begun.
+    sharding.last_read = slot.order
+    in_doubt = missing and barriers.current_sync in (None, slot.cleared_at) and parameter.requires_grad
     if (in_doubt or sharding.group.watchdog.fresh_gradients) and barriers.region is None:
         _sync(barriers)
-    return parameter._gradient
+    return parameter._gradient  # type: ignore[no-any-return]
+
+
+def _is_written_by_hand(slot: Slot) -> bool:
+    """A custom Function's backward may add to `.grad`. There it is this rank's own, and is averaged afterwards."""
+    return _torch.custom_backward_frame() is not None and slot.sharding.barriers.region is None
 
 
 @_torch.never_compiled
-def _sync(barriers: Any) -> None:
+def _sync(barriers: Barriers) -> None:
     if not _torch.compiler_is_inspecting():
         barriers.sync_gradients()
 
 
-def write_gradient(parameter: "ShardedParameter", value: torch.Tensor | None) -> None:
+def write_gradient(parameter: Parameter, value: torch.Tensor | None) -> None:
+    slot: Slot = parameter._slot
     if value is not None:
         _check(parameter, value)
-    shard = parameter._shard
-    barriers = shard.sharding.barriers
-    if value is not (old := read_gradient(parameter)) and old is not None:
-        barriers.note(f"cleared {old._shard.name}", cleared=1)
-        parameter._gradient, parameter._cleared_at = None, barriers.current_sync
+    if _torch.graph_task() >= 0 and _is_written_by_hand(slot):
+        slot.hold_local_gradient()
+        slot.local_gradient = value
+        if value is not None:
+            return
+    elif parameter._gradient is None or slot.sharding.group.watchdog.fresh_gradients:
+        read_gradient(parameter)
+    barriers, old = slot.sharding.barriers, parameter._gradient
+    if value is not old and old is not None:
+        barriers.cleared.append(old._shard.name)
+        parameter._gradient, slot.cleared_at = None, barriers.current_sync
     if value is None or value is old:
         return
-    if isinstance(value, ShardedTensor) and lines_up(value, parameter) and value._shard.slot is None:
-        barriers.note(f"gave {value._shard.name} to {shard.name}")
+    weight = parameter._inner
+    if isinstance(value, ShardedTensor) and lines_up(value, weight) and value._shard.slot is None:
+        barriers.note(f"gave {value._shard.name} to {weight._shard.name}")
         value._shard.is_gradient = True
         parameter._gradient = value
     elif isinstance(value, ShardedTensor) or barriers.region is not None:
-        with barriers.write(f"setting the gradient of {shard.label}"):
-            parameter._gradient = _as_gradient(parameter, own_copy(value, parameter))
+        with barriers.write(f"setting the gradient of {slot.label}"):
+            own = own_copy(value, weight).to(weight.device, parameter.grad_dtype)
+            parameter._gradient = wrap_like([weight], [own], gradients=True)[0]
     else:
         # A plain tensor, from autograd.grad say, is this rank's gradient, and is averaged like any other.
-        parameter._slot.contribute(value.detach())
-        parameter._cleared_at = barriers.current_sync
-        shard.sharding.group.watchdog.fresh_gradients |= not parameter.requires_grad
+        slot.engine.take(slot, value.detach(), owned=False)
+        slot.cleared_at = barriers.current_sync
+        slot.sharding.group.watchdog.fresh_gradients |= not parameter.requires_grad
 
 
-def _check(parameter: "ShardedParameter", value: torch.Tensor) -> None:
-    if (value.shape, value.dtype) != (parameter.shape, parameter.dtype):
+def _check(parameter: Parameter, value: torch.Tensor) -> None:
+    if value.shape != parameter.shape or value.dtype not in (parameter.grad_dtype, parameter._slot.computes_in()):
         raise UnsupportedError(
-            f"the gradient of {parameter._shard.label} must be {parameter.dtype} of shape {tuple(parameter.shape)}, "
-            f"not {value.dtype} of shape {tuple(value.shape)}"
+            f"the gradient of {parameter._slot.label} must be {parameter.grad_dtype} of shape "
+            f"{tuple(parameter.shape)}, not {value.dtype} of shape {tuple(value.shape)}"
         )
 
 
-def deliver(parameter: "ShardedParameter", local: torch.Tensor) -> None:
-    """Add this rank's range of the averaged gradient."""
-    if (gradient := parameter._gradient) is not None:
-        gradient._shard.local.add_(local.to(gradient._shard.local.device))
-    else:
-        parameter._gradient = gradient = _as_gradient(parameter, local)
-    if parameter._had_graph:
-        parameter._had_graph = False
-        with torch.enable_grad():
-            parameter._gradient = _WithoutGraph.apply(parameter, gradient.detach())  # type: ignore[no-untyped-call]
-
-
-def _as_gradient(parameter: "ShardedParameter", local: torch.Tensor) -> ShardedTensor:
-    weight = parameter._shard
-    shard = Shard(weight.sharding, weight.placement, local, f"the gradient of {weight.label}", is_gradient=True)
-    return wrap(ShardedTensor, shard, parameter._reference, parameter.shape, parameter.stride())
+def deliver(parameters: list[Parameter], parts: list[torch.Tensor]) -> None:
+    """Add this rank's range of each averaged gradient."""
+    first = []
+    for parameter, local in zip(parameters, parts, strict=True):
+        if (gradient := parameter._gradient) is not None:
+            gradient._shard.local.add_(local.to(gradient._shard.local.device))
+        else:
+            first.append((parameter, parameter._inner, local))
+    if first:
+        owners, weights, locals_ = zip(*first, strict=True)
+        for parameter, gradient in zip(owners, wrap_like(weights, locals_, gradients=True), strict=True):
+            parameter._gradient = gradient
+    for parameter in parameters:
+        if parameter._slot.had_graph:
+            parameter._slot.had_graph = False
+            with torch.enable_grad():
+                parameter._gradient = _WithoutGraph.apply(parameter, parameter._gradient.detach())  # type: ignore[no-untyped-call]
 
 
 @_torch.skipped_by_compiler
-def take_gradient(parameter: "ShardedParameter") -> None:
-    """The one way in for gradients: autograd has just left a plain, whole one in the parameter's real `.grad`."""
-    if (gradient := _torch.native_grad.__get__(parameter)) is not None:
-        _torch.native_grad.__set__(parameter, None)
-        contribute(parameter, gradient)
-
-
-def contribute(parameter: "ShardedParameter", gradient: torch.Tensor) -> None:
-    """Take the result of a backward pass."""
+def take_gradient(leaf: torch.Tensor, slot: Slot | None = None, convert: Any = None) -> None:
+    """The way in for gradients: autograd has just left a plain, whole one in the leaf's native `.grad`."""
+    with _torch.no_torch_functions():
+        if (gradient := _torch.native_grad.__get__(leaf)) is None:
+            return
+        _torch.native_grad.__set__(leaf, None)
+    slot = slot or leaf._slot  # type: ignore[attr-defined]
     if gradient.is_sparse:
         raise UnsupportedError(
-            f"{parameter._shard.label} got a sparse gradient, which cannot be sharded. Give its layer sparse=False"
+            f"{slot.label} got a sparse gradient, which cannot be sharded. Give its layer sparse=False"
         )
     if gradient.requires_grad:
-        parameter._had_graph = True
-        gradient = gradient.detach()
-    parameter._shard.sharding.group.watchdog.fresh_gradients = True
-    parameter._slot.contribute(gradient)
+        slot.had_graph, gradient = True, gradient.detach()
+    slot.sharding.group.watchdog.fresh_gradients = True
+    slot.engine.take(slot, convert(gradient) if convert else gradient, owned=True)
 
 
 class _WithoutGraph(torch.autograd.Function):

@@ -11,17 +11,15 @@ from shardwise import _torch
 from shardwise.tensor.operands import map_tensors, tensors_in
 from shardwise.tensor.sharded import ShardedTensor
 
-_NEED_THE_LEAF = {torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward}
-
 
 class Offloaded(ShardedTensor):
-    """An offloaded parameter of a model on an accelerator, or a view of one."""
+    """The stored value of an offloaded parameter, or a view of it, while autograd records."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with _torch.no_subclass_functions():
-            if not torch.is_grad_enabled() or func in _NEED_THE_LEAF:
+            if not torch.is_grad_enabled() or func is torch.autograd.grad:
                 return func(*args, **kwargs)
             if on_device := [tensor for tensor in tensors_in((*args, *kwargs.values())) if _is_on_device(tensor)]:
                 args = map_tensors(lambda tensor: _moved(tensor, on_device), args)

@@ -1,6 +1,6 @@
 """One call of an operator, and ways to look at its arguments."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -38,14 +38,14 @@ class Call(NamedTuple):
         return self.kwargs.get(name, self.operator.defaults.get(name))
 
     def tensors(self) -> list[torch.Tensor]:
-        return list(tensors_in((*self.args, *self.kwargs.values())))
+        return tensors_in((*self.args, *self.kwargs.values()))
 
     def sharded(self) -> list[ShardedTensor]:
         return [tensor for tensor in self.tensors() if isinstance(tensor, ShardedTensor)]
 
     def written(self) -> list[torch.Tensor]:
         args, names = self.args, self.operator.parameters
-        return list(tensors_in(args[i] if i < len(args) else self.kwargs.get(names[i]) for i in self.operator.written))
+        return tensors_in([args[i] if i < len(args) else self.kwargs.get(names[i]) for i in self.operator.written])
 
     def run(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> Any:
         """Call the operator, with each tensor converted."""
@@ -57,12 +57,14 @@ class Call(NamedTuple):
         return fingerprint([str(self.operator.func), *self.args, *self.kwargs.values()])
 
 
-def tensors_in(values: Any) -> Iterator[torch.Tensor]:
+def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
+    tensors = []
     for value in values:
         if isinstance(value, torch.Tensor):
-            yield value
+            tensors.append(value)
         elif isinstance(value, list | tuple):
-            yield from (item for item in value if isinstance(item, torch.Tensor))
+            tensors += [item for item in value if isinstance(item, torch.Tensor)]
+    return tensors
 
 
 def map_tensors(convert: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
@@ -79,7 +81,7 @@ def lines_up(tensor: torch.Tensor, target: ShardedTensor) -> bool:
         isinstance(tensor, ShardedTensor)
         and tensor._view is None
         and tensor._shard.placement == target._shard.placement
-        and tensor._shard.sharding.mesh is target._shard.sharding.mesh
+        and tensor._shard.mesh is target._shard.mesh
         and tensor.shape == target.shape
     )
 

@@ -1,8 +1,18 @@
-"""Parameters that become sharded in place, so that whoever holds them need not know."""
+"""The user's Parameter stays one plain autograd leaf. Only its class and its data change.
+
+    unsharded   during its module's call. Its data is a view of the gathered buffer, so operators run no Python.
+    sharded     otherwise. Its data is a placeholder with no memory, and `redirect` sends operators to `_inner`.
+
+The placeholder has the dtype and device that the module computes with, because autograd would take a leaf that changed
+either for another one. The sharded class reports those of the stored shard.
+"""
 
 import functools
-from collections.abc import Iterable
-from typing import Any, NoReturn
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
@@ -10,86 +20,229 @@ from torch import nn
 from shardwise import _torch
 from shardwise.comm.control.refcount import Reference
 from shardwise.errors import UnsupportedError
-from shardwise.tensor import grads
-from shardwise.tensor.offloaded import Offloaded
-from shardwise.tensor.shard import Shard, Slot
+from shardwise.tensor import grads, redirect
+from shardwise.tensor.assign import assign_data
+from shardwise.tensor.shard import Shard, Slot, written_in_use
 from shardwise.tensor.sharded import ShardedTensor, whole_copy, wrap
 
-_OWN_ATTRIBUTES = ("_shard", "_reference", "_view", "_slot", "_gradient", "_cleared_at", "_had_graph")
+_OWN_ATTRIBUTES = ("_inner", "_slot", "_gradient")
+
+# Every class that a parameter of ours may have. `isinstance` would run Python code in Parameter's metaclass.
+CLASSES: set[type] = set()
 
 
-class ShardedParameter(ShardedTensor, nn.Parameter):
+class ManagedParameter(nn.Parameter):
+    """What both states have in common."""
+
+    _inner: ShardedTensor  # the stored value. It shares this leaf's version counter.
     _slot: Slot
     _gradient: ShardedTensor | None
-    _cleared_at: int | None  # the look that was current
-    _had_graph: bool
+    _user_class: ClassVar[type[nn.Parameter]]
+    _unsharded_class: ClassVar[type["UnshardedParameter"]]
 
     grad = _grad = property(grads.read_gradient, grads.write_gradient)
+
+    @property
+    def grad_dtype(self) -> torch.dtype:
+        return self._slot.grad_dtype or self._inner.dtype
+
+    @grad_dtype.setter
+    def grad_dtype(self, dtype: torch.dtype | None) -> None:
+        self._slot.keep_gradient_in(dtype)
+        _choose_native_grad_dtype(self)
+
+    def register_hook(self, hook: Callable[[torch.Tensor], Any]) -> Any:
+        handle = super().register_hook(hook)  # type: ignore[no-untyped-call]
+        _choose_native_grad_dtype(self)
+        return handle
+
+
+class UnshardedParameter(ManagedParameter):
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()  # It shares the version counter, so that a write through it is noticed.
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        if (value.data_ptr(), value.shape, value.stride()) != (self.data_ptr(), self.shape, self.stride()):
+            raise written_in_use(self._slot.label)
+
+    @property
+    def grad(self) -> torch.Tensor | None:
+        return None if _torch.compiler_is_inspecting() else grads.read_gradient(self)
+
+    @grad.setter
+    def grad(self, value: torch.Tensor | None) -> None:
+        grads.write_gradient(self, value)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.__deepcopy__({}).__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
+        return _with_attributes_of(self, nn.Parameter(self.detach().clone(), self.requires_grad))
+
+
+class ShardedParameter(ShardedTensor, ManagedParameter):
+    _shard = property(attrgetter("_inner._shard"))
+    _reference = property(attrgetter("_inner._reference"))
+    _view = None
+    # Torch's bindings for these would take the placeholder's dispatch key for a device.
+    new, new_tensor = property(attrgetter("_inner.new")), property(attrgetter("_inner.new_tensor"))
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self._slot.gathered().detach() if redirect.is_replayed(self._slot) else self._inner.data
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        inner, before = self._inner, (self._inner.dtype, self._inner.stride())
+        assign_data(inner, value._inner if isinstance(value, ShardedParameter) else value)
+        if before != (inner.dtype, inner.stride()):
+            _point_at_placeholder(self, self._user_class)
+
+    def full(self) -> torch.Tensor:
+        return redirect.linked(self, self._inner, self._slot).full()  # type: ignore[attr-defined, no-any-return]
+
+    def set_(self, source: Any = None, *geometry: Any) -> "ShardedParameter":
+        """Parametrizations give a weight its new value this way."""
+        if geometry or not isinstance(source, torch.Tensor):
+            raise UnsupportedError(f"{self._slot.label} is sharded, so its shape is fixed. Reshape it before shard()")
+        self.data = source
+        return self
+
+    def detach(self) -> torch.Tensor:
+        alias = super().detach()
+        if _torch.is_parameter_constructor(sys._getframe(1)):  # It insists on our class, and then sets `_is_param`.
+            alias.__class__ = type(self)
+        return alias
+
+    @property
+    def _is_param(self) -> bool:
+        return True
+
+    @_is_param.setter
+    def _is_param(self, value: bool) -> None:
+        if "_inner" not in vars(self):
+            self.__class__ = ShardedTensor  # type: ignore[assignment]
+            vars(self)[_torch.PARAMETER_MARK] = value
+
+    def data_ptr(self) -> int:  # type: ignore[override]
+        """Custom kernels read weights in backward too."""
+        if not redirect.is_replayed(self._slot):
+            self._refuse_raw_memory()
+        return self._slot.borrow().data_ptr()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return plain_twin(self).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ShardedParameter":
         shard, reference = self._slot.duplicate(memo)
-        copy = wrap(type(self), shard, reference, self.shape, self.stride()).requires_grad_(self.requires_grad)
-        return _adopt(copy, shard, reference)
+        inner = self._inner
+        with torch.inference_mode(False):
+            blank = torch.empty_strided(inner.shape, inner.stride(), dtype=inner.dtype, device="meta")
+            return shard_in_place(_torch.as_subclass(self._user_class, blank, self.requires_grad), shard, reference)
 
 
-def sharded_part(parameter: object) -> ShardedParameter | None:
-    """The parameter itself if it is sharded, or the part inside it if it is tensor-parallel too."""
-    return parameter if isinstance(parameter, ShardedParameter) else getattr(parameter, "sharded_part", None)
+def _stored(name: str) -> property:
+    def get(parameter: ShardedParameter) -> Any:
+        # Checkpointing keeps a frozen weight itself from its second run, and compares it with the first's afterwards.
+        as_in_forward = redirect.is_replayed(parameter._slot) or _torch.is_checkpoint_comparing(sys._getframe(1))
+        return getattr(parameter._slot.placeholder if as_in_forward else parameter._inner, name)
+
+    return property(get)
 
 
-def sharded_parts(parameters: Iterable[object]) -> list[ShardedParameter]:
+class _StoredDifferently(ShardedParameter):
+    """Under `precision=` or `offload=`. Torch's Python bindings must not see the placeholder's dtype and device."""
+
+    __torch_function__ = classmethod(redirect.torch_function)
+
+    dtype, itemsize, nbytes = _stored("dtype"), _stored("itemsize"), _stored("nbytes")
+    device, is_cpu, is_cuda = _stored("device"), _stored("is_cpu"), _stored("is_cuda")
+
+
+def sharded_part(parameter: Any) -> ManagedParameter | None:
+    """The parameter itself if it is ours, in either state, or the part inside it if it is tensor-parallel too."""
+    return parameter if type(parameter) in CLASSES else getattr(parameter, "sharded_part", None)
+
+
+def sharded_parts(parameters: Iterable[object]) -> list[ManagedParameter]:
     return [part for part in map(sharded_part, parameters) if part is not None]
 
 
-def user_attributes(parameter: ShardedParameter) -> dict[str, Any]:
-    attributes = vars(parameter)
-    if len(attributes) == len(_OWN_ATTRIBUTES):
-        return {}
-    return {name: value for name, value in attributes.items() if name not in _OWN_ATTRIBUTES}
+def plain_twin(parameter: ManagedParameter, device: torch.device | None = None) -> nn.Parameter:
+    whole = whole_copy(parameter._inner).to(device)
+    return _with_attributes_of(parameter, nn.Parameter(whole, parameter.requires_grad))
 
 
-def plain_twin(parameter: ShardedParameter, device: torch.device | None = None) -> nn.Parameter:
-    twin = nn.Parameter(whole_copy(parameter).to(device), parameter.requires_grad)
-    vars(twin).update(user_attributes(parameter))
+def _with_attributes_of(parameter: ManagedParameter, twin: nn.Parameter) -> nn.Parameter:
+    vars(twin).update({name: value for name, value in vars(parameter).items() if name not in _OWN_ATTRIBUTES})
     return twin
 
 
-def shard_in_place(parameter: nn.Parameter, shard: Shard, reference: Reference) -> ShardedParameter:
+def unshard(parameters: Sequence[ManagedParameter], wholes: Sequence[torch.Tensor]) -> None:
+    with _torch.no_torch_functions():
+        for parameter, whole in zip(parameters, wholes, strict=True):
+            parameter.__class__ = parameter._unsharded_class
+            _torch.set_data(parameter, whole)
+
+
+def reshard(parameters: Sequence[ManagedParameter]) -> None:
+    with _torch.no_torch_functions():
+        for parameter in parameters:
+            _torch.set_data(parameter, parameter._slot.placeholder)
+            parameter.__class__ = parameter._slot.sharded_class
+
+
+def shard_in_place(parameter: Any, shard: Shard, reference: Reference) -> ShardedParameter:
     """Keep the object, with its attributes and hooks, and drop its memory."""
+    slot, user_class = shard.slot, type(parameter)
+    assert slot is not None
+    if parameter.grad_dtype not in (None, parameter.dtype):
+        slot.keep_gradient_in(parameter.grad_dtype)
     stride = torch.empty_like(parameter, device="meta").stride()
-    offloaded = shard.local.device != shard.sharding.mesh.device
-    old = wrap(_sharded_class(type(parameter), offloaded), shard, reference, parameter.shape, stride)
-    old.requires_grad_(parameter.requires_grad)
-    vars(old).clear()
-    _torch.swap_contents(parameter, old)
-    if old.requires_grad and _torch.is_in_a_graph(old):
-        old.register_hook(functools.partial(_refuse_old_graph, shard.label))  # type: ignore[no-untyped-call]
-    assert isinstance(parameter, ShardedParameter)
-    return _adopt(parameter, shard, reference)
-
-
-def _adopt(parameter: Any, shard: Shard, reference: Reference) -> ShardedParameter:
-    assert shard.slot is not None
-    state = shard, reference, None, shard.slot, None, shard.sharding.barriers.current_sync, False
-    vars(parameter).update(zip(_OWN_ATTRIBUTES, state, strict=True))
-    shard.slot.belongs_to(parameter)
+    stored = wrap(ShardedTensor, shard, reference, parameter.shape, stride)
+    vars(parameter).update(_inner=stored, _slot=slot, _gradient=None)
+    slot.parameter, parameter.grad = weakref.ref(parameter), None
+    _point_at_placeholder(parameter, user_class)
+    parameter._inner = _torch.sharing_version(parameter, stored)
+    vars(parameter._inner).update(vars(stored))
+    torch.autograd.graph.increment_version(parameter)  # A graph from before must not pass for one on rank 0's values.
     if parameter.is_floating_point() or parameter.is_complex():
         _torch.prepend_post_accumulate_hook(parameter, grads.take_gradient)
     return parameter  # type: ignore[no-any-return]
 
 
+def _point_at_placeholder(parameter: ManagedParameter, user_class: type[nn.Parameter]) -> None:
+    slot, inner = parameter._slot, parameter._inner
+    dtype, device = slot.computes_in(), inner._shard.mesh.device
+    slot.stride = None if inner.is_contiguous() else inner.stride()
+    slot.placeholder = redirect.placeholder(inner, dtype, device, slot)
+    _torch.replace_data(parameter, slot.placeholder)
+    same, different = _classes(user_class)
+    parameter.__class__ = slot.sharded_class = same if (dtype, device) == (inner.dtype, inner.device) else different
+    _choose_native_grad_dtype(parameter)
+
+
+def _choose_native_grad_dtype(parameter: ManagedParameter) -> None:
+    """A gradient in the compute dtype is cast as it is copied to its bucket. Autograd casts it only for a hook."""
+    slot = parameter._slot
+    with _torch.no_torch_functions():
+        as_it_comes = slot.placeholder.dtype != parameter._inner.dtype and not _torch.tensor_hooks(parameter)
+        _torch.native_grad_dtype.__set__(parameter, None if as_it_comes else parameter.grad_dtype)
+
+
 @functools.cache
-def _sharded_class(cls: type[nn.Parameter], offloaded: bool) -> type[ShardedParameter]:
-    """A subclass of Parameter keeps its methods."""
-    sharded = ShardedParameter if cls is nn.Parameter else type(f"Sharded{cls.__name__}", (ShardedParameter, cls), {})
-    if offloaded:
-        sharded = type(sharded.__name__, (Offloaded, sharded), {})
-    _torch.allow_in_foreach(sharded)
+def _classes(user_class: type[nn.Parameter]) -> list[type[ShardedParameter]]:
+    """A subclass of Parameter keeps its methods, and inside forward its name."""
+    names = {"__module__": user_class.__module__, "__qualname__": user_class.__qualname__, "_user_class": user_class}
+    unsharded = type(user_class.__name__, (UnshardedParameter, user_class), names)
+    members = {"_user_class": user_class, "_unsharded_class": unsharded}
+    name = f"Sharded{user_class.__name__}"
+    sharded = [type(name, (base, user_class), members) for base in (ShardedParameter, _StoredDifferently)]
+    unsharded._unsharded_class = unsharded  # type: ignore[attr-defined]
+    CLASSES.update((unsharded, *sharded))
+    redirect.SHARDED.update(sharded)
+    for cls in sharded:
+        _torch.allow_in_foreach(cls)
     return sharded
-
-
-def _refuse_old_graph(label: str, gradient: torch.Tensor) -> NoReturn:
-    raise UnsupportedError(f"backward reached {label} as it was before shard(). Run the forward pass again")

@@ -8,7 +8,7 @@ import torch
 
 from shardwise.comm.group import RankGroup
 from shardwise.errors import UsageError
-from shardwise.tensor.sharded import ShardedTensor
+from shardwise.tensor.sharded import ShardedTensor, before_edit
 
 
 class Piece(NamedTuple):
@@ -26,7 +26,7 @@ def piece_of(tensor: object) -> Piece | None:
     if not isinstance(tensor, ShardedTensor) or tensor._view is not None:
         return None
     shard = tensor._shard
-    return Piece(*shard.span, shard.local, shard.sharding.mesh.replica == 0, id(shard))
+    return Piece(*shard.span, shard.local, shard.mesh.replica == 0, id(shard))
 
 
 def group_of(tensor: ShardedTensor) -> RankGroup:
@@ -48,7 +48,6 @@ def together(label: str, tensors: Iterable[object], *, edits: bool = True) -> It
         for group in dict.fromkeys(map(group_of, sharded)):
             regions.enter_context(group.barriers.write(label))
         if edits:
-            for tensor in sharded:
-                tensor._shard.before_edit()
+            before_edit(sharded)
             torch.autograd.graph.increment_version(sharded)
         yield

@@ -34,7 +34,7 @@ def reduction(call: Call) -> Any:
     reduce, join = _reducers(call, example.dtype)
     shard = tensor._shard
     partial = reduce(shard.local if shard.local.numel() else shard.local.new_ones(1))
-    spans = map(shard.placement.span, range(shard.sharding.mesh.shards))
+    spans = map(shard.placement.span, range(shard.mesh.shards))
     owners = [rank for rank, (start, stop) in enumerate(spans) if stop > start]
     partials = _exchange(tensor, partial, call)[owners[0] : owners[-1] + 1]
     return join(partials).to(example.dtype).reshape(example.shape)
@@ -43,11 +43,8 @@ def reduction(call: Call) -> Any:
 def foreach_norm(call: Call) -> list[torch.Tensor]:
     tensors, order, dtype = call.args[0], call.argument("ord"), call.argument("dtype")
     first = tensors[0]
-    alike = all(
-        isinstance(t, ShardedTensor) and t._view is None and (t.dtype, t.device) == (first.dtype, first.device)
-        for t in tensors
-    )
-    if not alike or order <= 0:
+    kinds = {(t.dtype, t.device) if isinstance(t, ShardedTensor) and t._view is None else None for t in tensors}
+    if kinds != {(first.dtype, first.device)} or order <= 0:
         return [torch.linalg.vector_norm(tensor, order, dtype=dtype) for tensor in tensors]
     nothing = first._shard.local.new_zeros(1)
     parts = [local if (local := tensor._shard.local).numel() else nothing for tensor in tensors]
@@ -85,4 +82,4 @@ def _exchange(tensor: ShardedTensor, partial: torch.Tensor, call: Call) -> torch
     shard = tensor._shard
     doing = f"running {call.operator.name} on {shard.label}"
     shard.sharding.barriers.confirm(doing, f"{shard.name} {partial.shape} {partial.dtype}")
-    return shard.sharding.mesh.exchange(partial, doing)
+    return shard.mesh.exchange(partial, doing)

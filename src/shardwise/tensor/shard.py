@@ -2,26 +2,26 @@
 
 from collections import Counter
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
 
 import torch
 
 from shardwise.comm.control.fallback import Answer
+from shardwise.comm.control.refcount import Reference
+from shardwise.comm.group import RankGroup
 from shardwise.comm.mesh import Mesh
+from shardwise.errors import UnsupportedError
 from shardwise.layout import Placement
-
-if TYPE_CHECKING:
-    from shardwise.comm.control.refcount import Reference
 
 
 class BaseSharding:
     """What the tensors of one sharded model have in common."""
 
-    def __init__(self, mesh: Mesh) -> None:
-        self.mesh = mesh
-        self.group = mesh.group
-        self.barriers = mesh.group.barriers
+    def __init__(self, group: RankGroup) -> None:
+        self.group, self.barriers = group, group.barriers
         self.slow_paths: Counter[tuple[str, str]] = Counter()
+        self.has_ignored = False  # on any rank
         self.last_read = -1  # the position of the parameter whose gradient was last read
         # Kept past its optimizer's death, for a rank that is still saving it. By the optimizer's id.
         self.optimizer_state: dict[int, tuple[Any, list[Shard]]] = {}
@@ -31,63 +31,88 @@ class BaseSharding:
         self.slow_paths[kind, cause] += 1
 
 
-class Slot(Protocol):
-    """A weight's place in the engine."""
+class Engine(Protocol):
+    def take(self, slot: Any, gradient: torch.Tensor, owned: bool) -> None:
+        """Add this rank's whole gradient to what will be averaged. Nobody else will write one that is `owned`."""
 
-    order: int
+
+class Slot(Protocol):
+    """A parameter's place in the engine, as this package needs it."""
+
+    engine: Engine
+    sharding: BaseSharding
+    unit: Any
+    label: str
+    order: int  # among the model's parameters
+    placement: Placement
     local: torch.Tensor
+    parameter: Callable[[], Any]  # a weak reference
+    placeholder: torch.Tensor
+    sharded_class: type
+    stride: tuple[int, ...] | None = None  # unless it is row-major
+    read_while_sharded: bool = False  # by code that backward may run again, which must then see the same
+    grad_dtype: torch.dtype | None = None
+    local_gradient: torch.Tensor | None = None  # what a custom Function's backward has put in `.grad`
+    cleared_at: int | None = None  # the gradient sync that was current
+    had_graph: bool = False
 
     def read(self) -> torch.Tensor:
-        """The whole weight, flat. It may be a view of a buffer that others read too."""
+        """The whole stored weight, flat. It may be a view of a buffer that others read too."""
+
+    def gathered(self) -> torch.Tensor:
+        """The whole weight as its module sees it."""
+
+    def borrow(self) -> torch.Tensor:
+        """As `gathered`, and its memory lasts until this custom Function's backward has ended."""
+
+    def zeros(self) -> torch.Tensor: ...
 
     def computes_in(self) -> torch.dtype: ...
 
     def before_edit(self) -> None: ...
 
-    def contribute(self, gradient: torch.Tensor) -> None:
-        """Add this rank's whole gradient to what will be averaged."""
+    def hold_local_gradient(self) -> None:
+        """Average `local_gradient` once this custom Function's backward has returned."""
+
+    def keep_gradient_in(self, dtype: torch.dtype | None) -> None: ...
 
     def change_dtype(self, dtype: torch.dtype) -> None: ...
 
     def duplicate(self, memo: dict[int, Any]) -> "tuple[Shard, Reference]": ...
 
-    def belongs_to(self, parameter: Any) -> None: ...
+
+def written_in_use(label: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{label} was written inside forward or backward, where each rank has only a temporary copy of it. Make the "
+        "edit outside them or in a gradient hook, on every rank (for Embedding(max_norm=), renormalise after each "
+        "step), or keep the value in a buffer, or name it in shard(ignore=)"
+    )
 
 
+@dataclass(slots=True, weakref_slot=True, eq=False, repr=False)
 class Shard:
-    """Made by every rank in the same order, so that its `name` means the same tensor everywhere."""
+    """Made and registered by every rank in the same order, so that its `name` means the same tensor everywhere."""
 
-    __slots__ = ("__weakref__", "is_gradient", "label", "local", "name", "placement", "sharding", "slot")
+    sharding: BaseSharding
+    mesh: Mesh
+    placement: Placement
+    local: torch.Tensor
+    label: str
+    slot: Slot | None = None
+    is_gradient: bool = False
+    name: int = 0
 
-    def __init__(
-        self,
-        sharding: BaseSharding,
-        placement: Placement,
-        local: torch.Tensor,
-        label: str,
-        slot: Slot | None = None,
-        is_gradient: bool = False,
-    ) -> None:
-        self.sharding, self.placement, self.local, self.label = sharding, placement, local, label
-        self.slot, self.is_gradient = slot, is_gradient
-        self.name = sharding.group.fallback.register(self)
+    def registered(self) -> "Shard":
+        self.sharding.group.fallback.register(self)
+        return self
 
     @property
     def span(self) -> tuple[int, int]:
-        return self.placement.span(self.sharding.mesh.index)
-
-    def like(self, local: torch.Tensor) -> "Shard":
-        """A new shard with the same range."""
-        label = self.label if self.label.startswith("a tensor") else f"a tensor made from {self.label}"
-        return Shard(self.sharding, self.placement, local, label)
+        return self.placement.span(self.mesh.index)
 
     def own_part(self, whole: torch.Tensor) -> torch.Tensor:
         start, stop = self.span
         return whole.reshape(-1)[start:stop]
-
-    def before_edit(self) -> None:
-        if self.slot is not None:
-            self.slot.before_edit()
 
     def read(self, cause: str | None = None, *, alone: bool = False) -> torch.Tensor:
         """The whole tensor, flat, not to be written. `cause` names an operation that had no better way."""
@@ -110,10 +135,10 @@ class Shard:
         return self._fetch(doing)
 
     def answer(self, attachment: torch.Tensor | None) -> Answer:
-        return Answer(self.local, self.sharding.mesh.comm_stream)
+        return Answer(self.local, self.mesh.comm_stream)
 
     def _gather(self, doing: str, cause: str | None) -> torch.Tensor:
-        mesh = self.sharding.mesh
+        mesh = self.mesh
         if mesh.shards == 1:
             return self.local
         if cause is not None:
@@ -125,7 +150,7 @@ class Shard:
         return whole.to(self.local.device)
 
     def _fetch(self, doing: str) -> torch.Tensor:
-        mesh = self.sharding.mesh
+        mesh = self.mesh
         if mesh.shards == 1:
             return self.local
         self.sharding.took_slow_path("mailbox", "one rank read a gradient or optimizer state alone")

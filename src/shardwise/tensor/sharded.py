@@ -1,7 +1,7 @@
 """The tensor subclass that stands for a whole tensor and holds one rank's range of it."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, ClassVar, NamedTuple, NoReturn, TypeVar
 
 import torch
 
@@ -32,6 +32,8 @@ class ShardedTensor(torch.Tensor):
     _shard: Shard
     _reference: Reference
     _view: View | None
+    _runner_for: ClassVar[Any]
+    _assign_data: ClassVar[Any]
 
     __torch_function__ = _torch.NO_TORCH_FUNCTION
 
@@ -48,8 +50,7 @@ class ShardedTensor(torch.Tensor):
     @classmethod
     @_torch.skipped_by_compiler
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        run = _runners.get(func) or _runner_for(func)
-        return run(args, kwargs or {})
+        return cls._runner_for(func)(args, kwargs or {})
 
     @property
     def data(self) -> torch.Tensor:
@@ -57,9 +58,7 @@ class ShardedTensor(torch.Tensor):
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
-        from shardwise.tensor.assign import assign_data
-
-        assign_data(self, value)
+        self._assign_data(self, value)
 
     def __repr__(self) -> str:  # type: ignore[override]
         start, stop = self._shard.span
@@ -99,7 +98,7 @@ class ShardedTensor(torch.Tensor):
 
     def _like(self, local: torch.Tensor, stride: Sequence[int] | None = None) -> "ShardedTensor":
         """A new tensor with this one's shape and ranges."""
-        return wrap(ShardedTensor, self._shard.like(local), self._reference, self.shape, stride or self.stride())
+        return wrap_like([self], [local], stride=stride)[0]
 
 
 def wrap(
@@ -116,9 +115,43 @@ def wrap(
         with torch.inference_mode(False):
             return wrap(cls, shard, reference, shape, stride, view, offset, dtype)
     local = shard.local
-    tensor = _torch.make_wrapper(cls, shape, stride, offset, dtype or local.dtype, local.device)
+    tensor: _Sharded = _torch.make_wrapper(cls, shape, stride, offset, dtype=dtype or local.dtype, device=local.device)
     tensor._shard, tensor._reference, tensor._view = shard, reference, view
     return tensor
+
+
+def wrap_like(
+    tensors: Sequence[ShardedTensor],
+    parts: Sequence[torch.Tensor],
+    *,
+    stride: Sequence[int] | None = None,
+    gradients: bool = False,
+) -> list[ShardedTensor]:
+    """New tensors with the shapes and ranges of `tensors`, which are on one mesh, from this rank's `parts`."""
+    results, shards = [], []
+    with _torch.no_inference_mode():
+        for like, local in zip(tensors, parts, strict=True):
+            of = like._shard
+            prefix = (
+                "the gradient of " if gradients else "" if of.label.startswith("a tensor") else "a tensor made from "
+            )
+            shards.append(shard := object.__new__(Shard))  # This runs twice a step for every tensor of the model.
+            shard.sharding, shard.mesh, shard.placement, shard.local = of.sharding, of.mesh, of.placement, local
+            shard.label, shard.slot, shard.is_gradient = prefix + of.label, None, gradients
+            tensor = _torch.make_wrapper(
+                ShardedTensor, like.shape, stride or like.stride(), 0, dtype=local.dtype, device=local.device
+            )
+            tensor._shard, tensor._reference, tensor._view = shard, like._reference, None
+            results.append(tensor)
+    if shards:
+        shards[0].sharding.group.fallback.register(*shards)
+    return results
+
+
+def before_edit(tensors: Sequence[ShardedTensor]) -> None:
+    """Drop the gathered copies of those that are weights."""
+    for slot in {slot.unit: slot for tensor in tensors if (slot := tensor._shard.slot) is not None}.values():
+        slot.before_edit()
 
 
 def unflatten(flat: torch.Tensor, shape: Sequence[int], stride: Sequence[int]) -> torch.Tensor:
@@ -150,15 +183,6 @@ class _Whole(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> torch.Tensor:
         return gradients[0]
-
-
-_runners: dict[Any, Callable[[Any, Any], Any]] = {}
-
-
-def _runner_for(func: Any) -> Callable[[Any, Any], Any]:
-    from shardwise.tensor.dispatch import runner_for  # The rules make ShardedTensors, so they import this module.
-
-    return _runners.setdefault(func, runner_for(func))
 
 
 _torch.allow_in_foreach(ShardedTensor)

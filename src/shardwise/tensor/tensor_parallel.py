@@ -6,7 +6,7 @@ that part, so its operators first go through torch's rules and then through ours
 
 import copy
 import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,14 +15,14 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from shardwise import _torch
-from shardwise.tensor import grads
-from shardwise.tensor.parameter import ShardedParameter
+from shardwise.tensor import grads, redirect
+from shardwise.tensor.parameter import ManagedParameter, ShardedParameter
 
 
 class ParallelParameter(DTensor):
     __slots__ = ()
 
-    sharded_part: ShardedParameter
+    sharded_part: ManagedParameter
 
     @property
     def grad(self) -> torch.Tensor | None:
@@ -34,10 +34,11 @@ class ParallelParameter(DTensor):
     def grad(self, value: torch.Tensor | None) -> None:
         self.sharded_part.grad = None if value is None else self._local_part(value)
 
-    def around(self, stand_in: Callable[[], torch.Tensor]) -> torch.Tensor:
-        """The DTensor that a module computes with."""
-        self.sharded_part.requires_grad_(self.requires_grad)
-        return DTensor.from_local(stand_in(), self.device_mesh, self.placements, shape=self.shape, stride=self.stride())
+    def around(self, whole: torch.Tensor) -> torch.Tensor:
+        """The DTensor that a module computes with, given its gathered local part."""
+        part = self.sharded_part
+        local = redirect.linked(part.requires_grad_(self.requires_grad), whole, part._slot)
+        return DTensor.from_local(local, self.device_mesh, self.placements, shape=self.shape, stride=self.stride())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         part = copy.deepcopy(self.sharded_part, memo)
@@ -53,12 +54,10 @@ class ParallelParameter(DTensor):
 
 def _take_gradient(parameter: ParallelParameter) -> None:
     """For uses of the weight outside its module."""
-    if (gradient := _torch.native_grad.__get__(parameter)) is not None:
-        _torch.native_grad.__set__(parameter, None)
-        grads.contribute(parameter.sharded_part, parameter._local_part(gradient))
+    grads.take_gradient(parameter, parameter.sharded_part._slot, parameter._local_part)
 
 
-def _wrap(parameter: Any, part: ShardedParameter) -> torch.Tensor:
+def _wrap(parameter: Any, part: ManagedParameter) -> torch.Tensor:
     _torch.set_dtensor_local(parameter, part.detach())
     parameter.__class__ = ParallelParameter
     parameter.sharded_part = part

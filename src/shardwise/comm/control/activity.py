@@ -3,7 +3,7 @@
 import os
 import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from types import FrameType
 from typing import NamedTuple
 
@@ -36,11 +36,13 @@ def collectives_made() -> Collectives:
     return made
 
 
-def frames(frame: FrameType | None) -> Iterator[FrameType]:
-    """`frame` and its callers."""
+def frames(frame: FrameType | None) -> list[FrameType]:
+    """`frame` and its callers. Holding the list in `frame` itself would make a cycle."""
+    found = []
     while frame is not None:
-        yield frame
+        found.append(frame)
         frame = frame.f_back
+    return found
 
 
 def user_line(frame: FrameType | None) -> str:

@@ -62,6 +62,7 @@ class Barriers:
         self._control, self._watchdog, self._fallback, self._global_rank = control, watchdog, fallback, global_rank
         self._rounds = Rounds(control, tally.merge, tally.for_other_ranks)
         self._region: Region | None = None
+        self.cleared: list[int] = []  # the gradients that have been cleared since the last barrier, by name
         self._history = [0, 0]
         self._waited_in_vain: set[int] = set()
 
@@ -164,10 +165,10 @@ class Barriers:
         blocked = self._fail_if_blocked("exiting")
         self._barrier("exit", "exiting", give_up=lambda waited: self._control.closed or blocked(waited))
 
-    def note(self, change: str, *, cleared: int = 0) -> None:
+    def note(self, change: str) -> None:
         """Record a change that needs no barrier, but that every rank must have made by the next one."""
         count, digest = self._history
-        self._history = [count + cleared, (digest + xxhash.xxh32_intdigest(change.encode())) % 2**48]
+        self._history = [count, (digest + xxhash.xxh32_intdigest(change.encode())) % 2**48]
 
     def _barrier(
         self,
@@ -181,6 +182,8 @@ class Barriers:
     ) -> Tally | None:
         """Take part in rounds until one lets this rank go on. Return None on giving up."""
         self._watchdog.check()
+        cleared, self.cleared = self.cleared, []
+        self._history = [self._history[0] + len(cleared), (self._history[1] + sum(map(hash, zip(cleared)))) % 2**48]
         line = activity.user_line(sys._getframe())
         while True:
             used = self.engine.settle(kind == "exit") if self.engine is not None and kind != "confirm" else {}

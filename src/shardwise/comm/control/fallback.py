@@ -10,6 +10,7 @@ import itertools
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -40,18 +41,22 @@ class Fallback:
     def __init__(self, control: ControlChannel, watchdog: Watchdog, ranks: Sequence[int]) -> None:
         self.write_version = 0
         self.listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
-        self.named: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._named: dict[int, weakref.ref[Any]] = {}
         self._control, self._watchdog, self._ranks = control, watchdog, ranks
         self._names = itertools.count(1)
         self._early: list[tuple[int, Message]] = []
         self._replies: dict[int, Message] = {}
         control.handlers.update(request=self._on_request, reply=self._replies.__setitem__)
 
-    def register(self, thing: object) -> int:
-        """Name `thing` for as long as it lives. To be asked for, it needs `answer(attachment) -> Answer | None`."""
-        name = next(self._names)
-        self.named[name] = thing
-        return name
+    def register(self, *things: Any) -> None:
+        """Give each a `name` while it lives. To be asked for, it needs `answer(attachment) -> Answer | None`."""
+        for thing in things:
+            thing.name = name = next(self._names)
+            self._named[name] = weakref.ref(thing, partial(self._named.pop, name))  # WeakValueDictionary is far slower.
+
+    def find(self, name: int) -> Any:
+        """None if it has died."""
+        return None if (reference := self._named.get(name)) is None else reference()
 
     def next_write_version(self) -> None:
         for listener in self.listeners:
@@ -88,7 +93,7 @@ class Fallback:
         if message["write_version"] > self.write_version:
             self._early.append((peer, message))
             return
-        thing = self.named.get(message["name"])
+        thing = self.find(message["name"])
 
         def reply(local: torch.Tensor) -> None:
             with self._answering(peer):

@@ -97,9 +97,9 @@ class Watchdog:
 
     def others_are_away(self) -> bool:
         """Whether some rank has begun a collective of the user's that this rank has yet to join."""
+        if not self._statuses:
+            return False
         with self._control.changed:
-            if not self._statuses:
-                return False
             made = self._made()
             return any(count > made.get(group, count) for group, count in self._furthest().items())
 

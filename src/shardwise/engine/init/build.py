@@ -1,60 +1,65 @@
 """Turns a plain model into a sharded one, a unit at a time, so that the device never holds all of it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from itertools import groupby
 
 import torch
 from torch import nn
 
 from shardwise import _torch
-from shardwise.comm.control.refcount import Reference
 from shardwise.comm.mesh import Mesh
-from shardwise.engine.bucket import Bucket, Slot
+from shardwise.comm.transport import Transport
+from shardwise.engine.bucket import Bucket
 from shardwise.engine.sharding import Sharding
+from shardwise.engine.slot import BucketSlot
 from shardwise.engine.unit import Unit
 from shardwise.layout import FlatLayout
-from shardwise.planning.precision import exempt_parameters, sort_into_buckets
+from shardwise.planning.precision import sort_into_buckets
 from shardwise.planning.units import UnitPlan, outsized_unit
-from shardwise.tensor.parameter import shard_in_place
+from shardwise.tensor.parameter import shard_in_place, sharded_parts
 
 # Writes this rank's slice of a bucket, given its parameters in the order of its slots. Every rank calls it.
 Fill = Callable[[Bucket, list[nn.Parameter]], None]
 
 
 def fill_from_first_rank(bucket: Bucket, parameters: list[nn.Parameter]) -> None:
-    mesh = bucket.sharding.mesh
+    mesh = bucket.mesh
     whole = torch.zeros(bucket.layout.numel, dtype=bucket.dtype, device=mesh.device)
     if mesh.group.rank == 0:
         for slot, parameter in zip(bucket.slots.values(), parameters, strict=True):
-            slot.view_in(whole).copy_(parameter)
+            whole.as_strided(*slot.geometry).copy_(parameter)
     whole = mesh.broadcast(whole, f"sharding {bucket.unit.label}")
     bucket.flat.local.copy_(whole.view(mesh.shards, -1)[mesh.index])
 
 
 def shard_parameters(
-    model: nn.Module, plans: list[UnitPlan], sharding: Sharding, reference: Reference, fill: Fill
+    model: nn.Module, plans: list[UnitPlan], sharding: Sharding, exempt: Collection[nn.Parameter], fill: Fill
 ) -> None:
-    """Every rank calls this, inside a region."""
-    order = {parameter: index for index, parameter in enumerate(model.parameters())}
-    settings = sharding.settings
-    exempt = exempt_parameters(model) if settings.precision.compute is not None else set()
-    outsized = outsized_unit(plans, settings.precision, offloaded=settings.host_memory is not None)
-    unit_of: dict[nn.Parameter, Unit] = {}
+    """Every rank calls this, inside a region. `exempt` parameters ignore mixed precision."""
+    settings, reference = sharding.settings, sharding.reference()
+    assert reference is not None
+    is_first = not sharding.units
+    outsized = outsized_unit(plans, settings.precision, settings.host_memory is not None) if is_first else None
+    transports = {None: sharding.transport, sharding.mesh.shards: sharding.transport}
     for index, plan in enumerate(plans):
-        unit = Unit(sharding, plan.name, resident=settings.stage < 3 or index == outsized)
-        unit_of.update(dict.fromkeys(plan.parameters.values(), unit))
+        if plan.shards not in transports:
+            transports[plan.shards] = Transport(Mesh.of(sharding.group, plan.shards, sharding.mesh.device))  # type: ignore[arg-type]
+        unit = Unit(sharding, transports[plan.shards], plan.name, settings.stage < 3 or index == outsized)
         for (dtype, is_exempt, _), members in sort_into_buckets(plan.parameters, exempt).items():
-            layout = FlatLayout.of([p.numel() for p in members.values()], dtype.itemsize, sharding.mesh.shards)
+            layout = FlatLayout.of([p.numel() for p in members.values()], dtype.itemsize, unit.mesh.shards, plan.cuts)
             unit.buckets.append(bucket := Bucket(unit, layout, dtype, is_exempt))
-            slots = [Slot(bucket, i, name, p.shape, order[p]) for i, (name, p) in enumerate(members.items())]
+            slots = [BucketSlot(unit, bucket, i, name, p.shape) for i, (name, p) in enumerate(members.items())]
             fill(bucket, list(members.values()))
             for slot, parameter in zip(slots, members.values(), strict=True):
                 gradient = parameter.grad
-                shard_in_place(parameter, slot.new_shard(), reference)
+                shard_in_place(parameter, bucket.new_shard(slot), reference)
                 if gradient is not None:
-                    slot.contribute(gradient.to_dense().detach())
-    uses = (unit_of[p] for _, p in model.named_parameters(remove_duplicate=False) if p in unit_of)
-    sharding.order_of_use = [unit for unit, _ in groupby(uses)]
+                    slot.engine.take(slot, gradient.to_dense().detach(), owned=False)
+    uses = [part._slot for part in sharded_parts(p for _, p in model.named_parameters(remove_duplicate=False))]
+    uses = [slot for slot in uses if slot.sharding is sharding]
+    for order, used in enumerate(dict.fromkeys(uses)):
+        used.order = order
+    sharding.order_of_use = [unit for unit, _ in groupby(slot.unit for slot in uses)]
 
 
 def place_buffers(model: nn.Module, mesh: Mesh, dtype: torch.dtype | None) -> None:

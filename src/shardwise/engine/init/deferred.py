@@ -241,7 +241,9 @@ def _value(tensor: DeferredTensor) -> torch.Tensor:
 
 def _wrap(meta: torch.Tensor, memory: Memory) -> DeferredTensor:
     offset = int(meta.storage_offset())
-    tensor = _torch.make_wrapper(DeferredTensor, meta.shape, meta.stride(), offset, meta.dtype, memory.device)
+    tensor: DeferredTensor = _torch.make_wrapper(
+        DeferredTensor, meta.shape, meta.stride(), offset, dtype=meta.dtype, device=memory.device
+    )
     tensor._meta, tensor._memory = meta.as_strided(meta.shape, meta.stride(), offset), memory
     _alive[id(tensor)] = tensor
     return tensor

@@ -9,9 +9,9 @@ from torch import nn
 
 from shardwise.comm.group import RankGroup
 from shardwise.engine.init.deferred import DeferredTensor, address_of
-from shardwise.engine.weights import GatheredWeight
 from shardwise.errors import UnsupportedError, UsageError
 from shardwise.planning.units import Partition
+from shardwise.tensor.parameter import ManagedParameter
 from shardwise.tensor.sharded import ShardedTensor
 
 
@@ -20,7 +20,7 @@ def check_model(model: nn.Module, ignored: set[nn.Parameter]) -> None:
     for name, parameter in model.named_parameters():
         if parameter in ignored:
             continue
-        if isinstance(parameter, ShardedTensor | GatheredWeight):
+        if isinstance(parameter, ShardedTensor | ManagedParameter):
             raise UnsupportedError(
                 f"{name} is already sharded. Call shard() once, on the whole model, and choose its parts with units="
             )

@@ -6,12 +6,14 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from shardwise.comm.group import RankGroup
 from shardwise.comm.mesh import Mesh
 from shardwise.engine.bucket import Bucket
 from shardwise.engine.init.build import fill_from_first_rank
 from shardwise.engine.init.deferred import DeferredTensor, become
 from shardwise.engine.init.recipe import Replay
 from shardwise.errors import UsageError
+from shardwise.planning.precision import exempt_parameters
 
 
 class Source(NamedTuple):
@@ -43,6 +45,23 @@ def check_values_exist(model: nn.Module, sources: Sources) -> None:
             raise _uninitialised(name, "is never initialised")
 
 
+def find_exempt(model: nn.Module, compute: torch.dtype | None, sources: Sources, group: RankGroup) -> set[nn.Parameter]:
+    """The parameters that mixed precision leaves alone. That depends on their first values, so on rank 0's."""
+
+    def first_values(parameter: torch.Tensor, count: int) -> torch.Tensor:
+        if (source := sources.get(parameter)) is not None:
+            source.read(0, values := torch.empty(count, dtype=parameter.dtype, device="cpu"))
+            return values
+        whole = Replay()(parameter.recipe()) if isinstance(parameter, DeferredTensor) else parameter.detach()
+        return whole.reshape(-1)[:count]
+
+    if compute is None:
+        return set()
+    exempt = exempt_parameters(model, compute, first_values) if group.rank == 0 else set()
+    names = group.share("running shard()", [name for name, p in model.named_parameters() if p in exempt])[0]
+    return set(map(dict(model.named_parameters()).__getitem__, names))
+
+
 def fill_unsharded(model: nn.Module, ignored: Collection[nn.Parameter], sources: Sources) -> None:
     """Buffers and ignored parameters, which each rank holds whole."""
     for tensor in (*model.buffers(), *ignored):
@@ -60,7 +79,7 @@ def fill_bucket(sources: Sources, bucket: Bucket, parameters: list[nn.Parameter]
     if not any(parameter in sources or _is_empty(parameter) for parameter in parameters):
         fill_from_first_rank(bucket, parameters)
         return
-    mesh = bucket.sharding.mesh
+    mesh = bucket.mesh
     for slot, parameter in zip(bucket.slots.values(), parameters, strict=True):
         start, stop = slot.placement.span(mesh.index)
         if parameter not in sources:

@@ -1,0 +1,83 @@
+"""Unsharding parameters for the length of a module's call."""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwise import _torch
+from shardwise.engine import saved
+from shardwise.engine.calls import ModuleCall
+from shardwise.engine.slot import BucketSlot
+from shardwise.engine.unit import Gathered
+from shardwise.tensor import parameter as parameters
+from shardwise.tensor.redirect import SHARDED, refuse_function_transforms
+from shardwise.tensor.shard import written_in_use
+from shardwise.tensor.sharded import unflatten
+
+
+def unshard_for(call: ModuleCall, modules: Iterable[nn.Module], in_unit: bool) -> None:
+    """Unshard the modules' own parameters, unless a caller has. They are resharded when the call ends."""
+    sharded: dict[Any, Any] = {}  # by slot, which is quicker to hash, since a tied weight may come twice
+    parallel = []
+    for table in map(_torch.own_parameters, modules):
+        for name, value in table.items():
+            if type(value) in SHARDED:
+                sharded[value._slot] = value
+            elif hasattr(value, "sharded_part"):
+                parallel.append((table, name, value))
+    slots: list[BucketSlot] = [*sharded, *[value.sharded_part._slot for _, _, value in parallel]]
+    if not slots:
+        return
+    refuse_function_transforms()
+    call.slots = slots
+    buffers: dict[Any, torch.Tensor] = {}
+    for slot in slots:
+        if slot.bucket not in buffers:
+            buffers.update(_pin(call, slot).flats)
+    wholes = []
+    with _torch.no_torch_functions():
+        for slot in slots:
+            whole = buffers[slot.bucket].as_strided(*slot.geometry)
+            wholes.append(whole if slot.stride is None else unflatten(whole.view(-1), slot.shape, slot.stride))
+        leaves = list(sharded.values())
+        call.cleanups.append(partial(_reshard, leaves, list(map(_torch.version, leaves))))
+    parameters.unshard(leaves, wholes[: len(leaves)])
+    # A DTensor cannot be pointed at other data, so its module gets a stand-in.
+    for (table, name, value), whole in zip(parallel, wholes[len(leaves) :], strict=True):
+        table[name] = value.around(whole)
+        call.cleanups.append(partial(table.__setitem__, name, value))
+    if torch.is_grad_enabled() and saved.push_hooks(in_unit, slots[0].sharding.settings.parking):
+        call.cleanups.append(_torch.pop_saved_tensor_hooks)
+
+
+def _pin(call: ModuleCall, slot: BucketSlot) -> Gathered:
+    unit = slot.unit
+    gathered = slot.engine.unshard(unit.working)
+    unit.working.pin(gathered)
+    call.cleanups.append(unit.working.unpin)
+    if (streams := unit.mesh.user_streams) is not None:
+        call.streams = streams
+        call.cleanups.append(streams.join)
+    if torch.is_autocast_enabled(unit.mesh.device.type):
+        call.cleanups.append(torch.clear_autocast_cache)  # It would keep a cast copy of each whole weight.
+        if torch.is_grad_enabled() and unit.sharding.settings.precision.compute is None:
+            unit.sharding.warn_once(
+                "torch.autocast keeps a 16-bit copy of every whole weight until backward. "
+                'To avoid that, use shardwise.shard(model, precision="bf16") in its place'
+            )
+    return gathered
+
+
+def _reshard(leaves: list[Any], versions: list[int]) -> None:
+    with _torch.no_torch_functions():
+        after = list(map(_torch.version, leaves))
+    parameters.reshard(leaves)
+    if after != versions:
+        slots = [leaf._slot for leaf, old, new in zip(leaves, versions, after, strict=True) if old != new]
+        for slot in slots:
+            slot.unit.working.spoil()
+        slots[0].engine.reshard_last()
+        raise written_in_use(slots[0].label)

@@ -1,0 +1,162 @@
+"""What happens when an operator meets a parameter that is sharded.
+
+Its placeholder has a dispatch key of its own, so calls from C++ arrive here too. The operator is given one of:
+
+    the gathered weight   when backward runs the model's code again, so that it sees what forward saw
+    the stored shard      otherwise, as a ShardedTensor, which follows the rules in `dispatch`
+
+Either way, gradients flow to the parameter.
+"""
+
+import weakref
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any
+
+import torch
+
+from shardwise import _torch
+from shardwise.errors import UnsupportedError
+from shardwise.tensor.offloaded import Offloaded
+from shardwise.tensor.operands import map_tensors
+from shardwise.tensor.shard import Slot
+
+SHARDED: set[type] = set()  # the classes of sharded parameters
+
+_T = torch.Tensor
+_ON_THE_LEAF = {_T.requires_grad_, _T.register_hook, _T.register_post_accumulate_grad_hook, _T.retain_grad, _T.detach_}
+_ON_THE_LEAF |= {_T.size, _T.stride, _T.dim, _T.numel, _T.is_complex, torch.is_complex, *_torch.LEAF_FUNCTIONS}
+# `p.view_as(p).grad_fn.next_functions[0][0]` is how libraries find the node that fills `.grad`.
+_FIND_THE_NODE = {_T.view_as, _T.expand_as, torch.ops.aten.view_as.default, torch.ops.aten.expand_as.default}
+
+
+def install(device: torch.device) -> None:
+    _torch.claim_spare_key(_dispatch, device)
+
+
+def placeholder(like: torch.Tensor, dtype: torch.dtype, device: torch.device, slot: Slot) -> torch.Tensor:
+    tensor = _torch.make_placeholder(like.shape, like.stride(), dtype, device)
+    vars(tensor.untyped_storage())["slot"] = weakref.ref(slot)
+    return tensor
+
+
+def is_replayed(slot: Slot) -> bool:
+    """Whether backward is running code that had this weight whole in forward. Hooks and optimizers are not that."""
+    return (
+        _torch.in_backward()
+        and not slot.read_while_sharded
+        and (_torch.in_checkpoint() or _torch.custom_backward_frame() is not None)
+        and slot.sharding.barriers.region is None
+    )
+
+
+def refuse_function_transforms() -> None:
+    if _torch.in_function_transform():
+        raise UnsupportedError(
+            "torch.func transforms cannot run through sharded weights. Use torch.autograd.grad, or run the transform "
+            "inside `with shardwise.gathered(model):`"
+        )
+
+
+def linked(parameter: torch.Tensor, value: torch.Tensor, slot: Slot) -> torch.Tensor:
+    """`value`, whose gradient goes to `parameter`."""
+    if not (torch.is_grad_enabled() and parameter.requires_grad):
+        return value
+    refuse_function_transforms()
+    result = _link(parameter, value, slot.placeholder.device)
+    if value.device != slot.placeholder.device:
+        result.__class__ = Offloaded
+    return result
+
+
+@_torch.skipped_by_compiler
+def torch_function(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    kwargs = kwargs or {}
+    if func is torch.autograd.grad:
+        with _torch.no_subclass_functions():
+            gradients = func(*args, **kwargs)
+        pairs = zip(gradients, args[1], strict=True)
+        return tuple(g.to(p.device, p.grad_dtype) if _is_stored(p) and g is not None else g for g, p in pairs)
+    if func in _ON_THE_LEAF or getattr(func, "__name__", None) in ("__get__", "__set__"):
+        with _torch.no_subclass_functions():
+            return func(*args, **kwargs)
+    return _run(func, args, kwargs, _without_subclass_functions)
+
+
+def _is_stored(parameter: Any) -> bool:
+    return type(parameter) in SHARDED and not is_replayed(parameter._slot)
+
+
+def _without_subclass_functions(func: Any, args: Any, kwargs: Any) -> Any:
+    """For a parameter deep inside an argument. The dispatch key will find it."""
+    with _torch.no_subclass_functions():
+        return func(*args, **kwargs)
+
+
+@_torch.skipped_by_compiler
+def _dispatch(func: Any, *args: Any, **kwargs: Any) -> Any:
+    return _run(func, args, kwargs, _on_copies)
+
+
+def _on_copies(func: Any, args: Any, kwargs: Any) -> Any:
+    """Autograd makes shallow copies of what it saves. One of a placeholder is known only by its storage."""
+
+    def gathered(tensor: torch.Tensor) -> torch.Tensor:
+        if not _torch.is_placeholder(tensor):
+            return tensor
+        if (slot := vars(_T.untyped_storage(tensor))["slot"]()) is None:
+            raise UnsupportedError("this tensor stands for a weight of a sharded model that has been deleted")
+        return linked(tensor, slot.gathered(), slot)
+
+    return func(*map_tensors(gathered, args), **{name: map_tensors(gathered, v) for name, v in kwargs.items()})
+
+
+def _run(func: Any, args: Any, kwargs: dict[str, Any], if_none_is_found: Callable[[Any, Any, Any], Any]) -> Any:
+    plainly = not (torch.is_grad_enabled() or _torch.in_backward() or _torch.in_custom_forward())
+    value_of = attrgetter("_inner") if plainly else _value_of
+    found = False
+
+    def convert(argument: Any) -> Any:
+        nonlocal found
+        if type(argument) in (list, tuple) and not SHARDED.isdisjoint(map(type, argument)):
+            found = True
+            return type(argument)([value_of(item) if type(item) in SHARDED else item for item in argument])
+        found |= type(argument) in SHARDED
+        return value_of(argument) if type(argument) in SHARDED else argument
+
+    values = list(map(convert, args))
+    named = {name: argument if name == "inputs" else convert(argument) for name, argument in kwargs.items()}
+    if not found:
+        return if_none_is_found(func, args, kwargs)
+    if func in _FIND_THE_NODE and len(args) == 2 and args[0] is args[1] and values[0].requires_grad:
+        return values[0]
+    result = func(*values, **named)
+    for value, argument in zip((*values, *named.values()), (*args, *kwargs.values()), strict=True):
+        if result is value:  # An operator that works in place, or had nothing to do.
+            return argument
+    return result
+
+
+def _value_of(parameter: Any) -> torch.Tensor:
+    slot: Slot = parameter._slot
+    if is_replayed(slot):
+        return linked(parameter, slot.gathered(), slot)
+    if not _torch.in_backward() and (_torch.in_checkpoint() or _torch.in_custom_forward()):
+        slot.read_while_sharded = True
+    return linked(parameter, parameter._inner, slot)
+
+
+class _Link(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, parameter: torch.Tensor, value: torch.Tensor, device: torch.device) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.device = device
+        _torch.run_first_in_backward(ctx)  # Otherwise whole gradients would pile up behind older nodes.
+        return value.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, None, None]:
+        return None if gradients[0] is None else gradients[0].to(ctx.device), None, None
+
+
+_link = _torch.bare_apply(_Link)
