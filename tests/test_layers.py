@@ -1,6 +1,8 @@
 """Imports point down the list of layers, never up, and only the top layers need optional packages."""
 
 import ast
+import graphlib
+import re
 import sys
 from pathlib import Path
 
@@ -31,13 +33,13 @@ LAYERS = [
     "comm",
     "containers",
     "layout",
-    "errors",
     "_torch",
+    "_torch_names",
+    "errors",
 ]
 DEPTH = {part: depth for depth, part in enumerate(LAYERS)}
 REQUIRED = {
     "torch",
-    "safetensors",
     "fsspec",
     "xxhash",
     "numpy",
@@ -74,6 +76,23 @@ def test_imports_point_down():
         if package == "shardwise" and part != "__init__" and DEPTH[target] < DEPTH[part]:
             wrong.append(f"{place} imports {name}")
     assert wrong == []
+
+
+def test_no_module_imports_itself_in_a_circle():
+    def module_of(place):
+        return f"shardwise/{place.partition('.py')[0]}".removesuffix("/__init__").replace("/", ".")
+
+    modules = {module_of(str(path.relative_to(PACKAGE))) for path in PACKAGE.rglob("*.py")} - {"shardwise"}
+    graph = {module: set() for module in modules}
+    for part, place, name in imports():
+        if part != "__init__":
+            graph[module_of(place)] |= {name if name in modules else name.rpartition(".")[0]} & modules
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(modules)
+
+
+def test_torchs_private_names_are_in_one_file():
+    private = re.compile(r"\b(torch|dist|nn)(\.\w+)*\._[a-zA-Z]|from torch[\w.]* import _")
+    assert [path.name for path in PACKAGE.rglob("*.py") if private.search(path.read_text())] == ["_torch.py"]
 
 
 def test_only_the_command_and_the_adapters_import_optional_packages():

@@ -3,11 +3,13 @@ from hypothesis import strategies as st
 
 from shardwise.layout import FlatLayout
 
+CUTS = st.sampled_from([1, 12, 32, "between tensors"])
+
 
 @settings(derandomize=True, database=None, deadline=None)
-@given(st.lists(st.integers(0, 99), max_size=6), st.sampled_from([1, 2, 4, 8]), st.integers(1, 9))
-def test_every_element_has_one_owner_and_one_place(numels, itemsize, ranks):
-    layout = FlatLayout.of(numels, itemsize, ranks)
+@given(st.lists(st.integers(0, 99), max_size=6), st.sampled_from([1, 2, 4, 8]), st.integers(1, 9), CUTS)
+def test_every_element_has_one_owner_and_one_place(numels, itemsize, ranks, cuts):
+    layout = FlatLayout.of(numels, itemsize, ranks, cuts)
     flat = range(layout.numel)
     taken = []
     for placement in layout.placements:
@@ -17,4 +19,6 @@ def test_every_element_has_one_owner_and_one_place(numels, itemsize, ranks):
         places = [place for piece in slices for place in piece]
         assert places == list(range(placement.offset, placement.offset + placement.numel))
         taken += places
+        inner = {edge for rank in range(ranks) for edge in placement.span(rank)} - {0, placement.numel}
+        assert not inner if cuts == "between tensors" else all(edge % cuts == 0 for edge in inner)
     assert len(set(taken)) == len(taken)

@@ -1,6 +1,7 @@
 """The private names that the engine takes from torch still mean what it assumes."""
 
 import mmap
+import runpy
 import sys
 import threading
 import weakref
@@ -10,8 +11,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
-from shardwise import _torch
+from shardwise import ShardwiseError, _torch
 from shardwise.comm.control.activity import frames
 from shardwise.comm.control.channel import private_gloo
 from tests.ranks import run_ranks
@@ -208,3 +211,107 @@ def test_frames():
         register(lambda *_: found.append(_torch.optimizer_step_frame(frames(sys._getframe()))))
     optimizer.step()
     assert found[0] is found[1]
+
+
+def test_a_torch_that_lacks_a_name_is_refused(monkeypatch):
+    monkeypatch.delattr(torch._C, "_current_autograd_node")
+    with pytest.raises(ShardwiseError, match=r"lacks _C\._current_autograd_node, .* tested with torch 2\.11"):
+        runpy.run_path(_torch.__file__)
+
+
+def test_placeholders():
+    def job(rank):
+        seen = []
+        _torch.claim_spare_key(
+            lambda op, *args: seen.append((str(op), args[0] is weight)) or torch.ones(1), torch.device("cpu")
+        )
+        weight, whole, calls = nn.Parameter(torch.ones(2, 3)), torch.full((2, 3), 2.0, dtype=torch.half), []
+        node = torch.autograd.graph.get_gradient_edge(weight).node
+        assert _torch.accumulator_hooks(weight) is None
+        node.register_hook(lambda *_: calls.append(weight.grad.dtype))
+        _torch.replace_data(weight, _torch.make_placeholder((2, 3), (3, 1), torch.half, torch.device("cpu")))
+        assert _torch.is_placeholder(weight) and not _torch.is_placeholder(whole)
+        with FlopCounterMode(display=False):
+            weight.sin()
+        assert seen == [("aten.sin.default", True)]
+        _torch.set_data(weight, whole)
+        _torch.native_grad_dtype.__set__(weight, torch.float32)
+        weight.register_hook(lambda gradient: None)
+        weight.square().sum().backward()
+        assert calls == [torch.float32] and _torch.tensor_hooks(weight) and weight.grad.eq(4).all()
+
+    run_ranks(job, 1)  # The key can be claimed only once in a process.
+
+
+def test_where_autograd_is():
+    seen = {}
+
+    def note(place):
+        seen[place] = _torch.in_custom_forward(), _torch.in_custom_node(), bool(_torch.custom_backward_frame())
+
+    class Noting(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            note("forward")
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            note("backward")
+            return gradient
+
+    y = Noting.apply(torch.ones(1, requires_grad=True))
+    y.register_hook(lambda _: note("hook"))
+    y.backward()
+    with torch.inference_mode():
+        note("inference")
+    assert seen == {
+        "forward": (True, False, False),
+        "hook": (False, True, False),
+        "backward": (False, True, True),
+        "inference": (False, False, False),
+    }
+    assert checkpoint(lambda: _torch.in_checkpoint(), use_reentrant=False) and not _torch.in_checkpoint()
+
+
+def test_callers_that_are_known_by_their_frames():
+    seen = []
+
+    class Spy(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            callers = frames(sys._getframe())
+            seen.append(_torch.total_norm_arguments())
+            seen.extend("parameter" for frame in callers if _torch.is_parameter_constructor(frame))
+            seen.extend("checkpoint" for frame in callers if _torch.is_checkpoint_comparing(frame))
+            return super().__torch_function__(func, types, args, kwargs)
+
+    spy = torch.ones(2).as_subclass(Spy)
+    nn.Parameter(spy)
+    x = torch.ones(2, requires_grad=True)
+    checkpoint(lambda x: (x * spy).as_subclass(torch.Tensor), x, use_reentrant=False).sum().backward()
+    nn.utils.get_total_norm([spy], 3)
+    assert {"parameter", "checkpoint"} <= {entry for entry in seen if isinstance(entry, str)}
+    assert [entry[1] for entry in seen if isinstance(entry, tuple)][-1] == 3
+
+
+def test_function_modes_and_the_current_compiler():
+    _torch.push_function_mode(mode := torch.overrides.BaseTorchFunctionMode())
+    assert _torch.function_mode() is mode is _torch.pop_function_mode() and _torch.function_mode() is None
+
+    @_torch.frame_not_compiled
+    def capture():
+        return _torch.current_compiler()
+
+    compiler = torch.compile(capture, backend="eager")()
+    assert compiler is not None and _torch.current_compiler() is None
+    assert _torch.call_with_compiler(compiler, lambda x: x + torch.compiler.is_compiling(), torch.zeros(1)) == 1
+
+
+def test_trees_and_foreach():
+    leaves, spec = _torch.tree_flatten({"a": [1, 2.0]})
+    assert leaves == _torch.tree_leaves(_torch.tree_unflatten(leaves, spec)) == [1, 2.0]
+    assert _torch.tree_map_only(float, str, leaves) == [1, "2.0"]
+    _torch.foreach_copy(targets := [torch.empty(2)], [torch.ones(2, dtype=torch.bfloat16)])
+    _torch.foreach_divide(targets, 4)
+    assert targets[0].tolist() == [0.25, 0.25]

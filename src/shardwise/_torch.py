@@ -18,6 +18,10 @@ import torch.distributed as dist
 import torch.utils.checkpoint
 from torch import nn
 
+from shardwise._torch_names import require_names
+
+require_names(__file__, {"torch": torch, "_C": torch._C, "dist": dist, "nn": nn})
+
 Operator = torch._ops.OpOverload
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _C: Any = torch._C
@@ -516,6 +520,8 @@ def before_threads_are_joined(callback: Callable[[], None]) -> None:
 
 # Deferred initialisation and planning
 
+tree_flatten, tree_unflatten = torch.utils._pytree.tree_flatten, torch.utils._pytree.tree_unflatten
+tree_leaves, tree_map_only = torch.utils._pytree.tree_leaves, torch.utils._pytree.tree_map_only
 DispatchMode = torch.utils._python_dispatch.TorchDispatchMode
 no_dispatch_modes: Callable[[], Any] = torch.utils._python_dispatch._disable_current_modes
 PARAMETER_MARK = "_is_param"  # makes a tensor subclass count as a Parameter

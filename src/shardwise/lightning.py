@@ -22,10 +22,10 @@ from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import nn
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_flatten, tree_map_only
 
 import shardwise
 from shardwise._adapters import Sharder, is_sharded, warn_if_untested
+from shardwise._torch import tree_flatten, tree_map_only
 from shardwise.checkpoint.format.reader import Reader, is_checkpoint
 from shardwise.errors import UsageError
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.contract import test_whole_losses as whole
 from tests.contract.identity import IDENTITY
 from tests.contract.parity import check_all
 from tests.contract.programs import PROGRAMS
@@ -26,6 +27,18 @@ def run_programs(on, world=None, backend=None, **options):
         )
 
     on.run(job, world=world, seconds=540)
+
+
+def test_steps_inside_backward_clipping_and_precision(on):
+    def job(rank):
+        torch.accelerator.set_device_index(on.device(rank))
+        torch.set_default_device(on.kind)
+        for hooks in whole.HOOKS:
+            whole.check_stepping_inside_backward(rank, on.world, hooks, early=True)
+        whole.check_clipping_with_own_experts(rank, on.world)
+        whole.check_precision_keeps_values(rank, on.world)
+
+    on.run(job)
 
 
 @pytest.mark.slow

@@ -1,39 +1,15 @@
 import random
-import threading
-from collections import defaultdict, deque
 
 import pytest
 
 from shardwise.comm.control.tree import Rounds
-
-
-class Network:
-    """Delivers messages in a random order that keeps each pair's own."""
-
-    def __init__(self, size):
-        self.queues = defaultdict(deque)
-        self.wires = [FakeWire(self, rank, size) for rank in range(size)]
-
-    def deliver_one(self, chance):
-        if busy := [pair for pair, queue in self.queues.items() if queue]:
-            sender, receiver = chance.choice(busy)
-            message = self.queues[sender, receiver].popleft()
-            self.wires[receiver].handlers[message["kind"]](sender, message)
-
-
-class FakeWire:
-    def __init__(self, network, rank, size):
-        self.network, self.rank, self.size = network, rank, size
-        self.changed, self.handlers = threading.Condition(), {}
-
-    def send(self, peer, kind, **fields):
-        self.network.queues[self.rank, peer].append({"kind": kind, **fields})
+from tests.comm.network import Network
 
 
 @pytest.mark.parametrize("size", [1, 2, 6, 23])
 def test_every_rank_sees_the_same_rounds_however_they_withdraw(size):
     chance, network = random.Random(size), Network(size)
-    rounds = [Rounds(control, lambda a, b: a + b) for control in network.wires]
+    rounds = [Rounds(control, lambda a, b: a + b) for control in network.channels]
     posted, withdrawing, seen = {}, set(), [[] for _ in range(size)]
     withdrawals = 0
     for tick in range(400_000):
@@ -47,7 +23,7 @@ def test_every_rank_sees_the_same_rounds_however_they_withdraw(size):
                 assert value[0] in decision and len(decision) == size  # Never a value that was taken back.
                 seen[rank].append(decision)
         elif rank not in posted and len(seen[rank]) < 30:
-            posted[rank] = [(rank, tick)]
+            posted[rank] = [[rank, tick]]
             rounds[rank].post(posted[rank])
         elif rank in posted and rank not in withdrawing and chance.random() < 0.3 / size:
             withdrawing.add(rank)

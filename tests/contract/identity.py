@@ -263,13 +263,13 @@ class Symmetric(nn.Module):
 def parametrized_after_shard(model):
     parametrize.register_parametrization(model.first, "weight", Symmetric())
     parametrizations.weight_norm(model.layers[1].expand)
-    parametrizations.orthogonal(model.layers[2].shrink)
     parametrize.register_parametrization(model.layers[3].norm, "bias", nn.Tanh())
     parametrize.remove_parametrizations(model.layers[3].norm, "bias")
 
 
 @program("after_shard", slow_paths=None)
-def spectral_norm_after_shard(model):
+def parametrized_with_buffers_after_shard(model):
+    parametrizations.orthogonal(model.layers[2].shrink)
     parametrizations.spectral_norm(model.layers[0].expand).eval()
 
 

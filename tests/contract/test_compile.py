@@ -3,9 +3,12 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
+import shardwise
 from tests.contract.parity import Program, check
+from tests.contract.test_whole_losses import check_precision_keeps_values
 from tests.models import inputs, mean_square
 from tests.ranks import run_ranks
+from tests.simulated import COMPILER, NO_COMPILER
 
 
 def in_place(model, backend):
@@ -30,6 +33,79 @@ def test_a_compiled_training_step_that_reads_a_weight_from_outside():
         (torch.compile(step, backend="eager") if run.sharded else step)(inputs())
 
     run_ranks(lambda rank: check(Program(work=work), rank, transport="network"), 2)
+
+
+def full_graphs(model, backend):
+    for layer in model.layers:
+        layer.compile(backend=backend, fullgraph=True)
+
+
+def one_layer(model, backend):
+    model.layers[1].expand.compile(backend=backend)
+    model.last.compile(backend=backend)
+
+
+def loss_and_model(model, backend):
+    model.loss = torch.compile(lambda x: model(x).square().mean() + model.last.weight.square().sum(), backend=backend)
+
+
+def only_the_loss(model, backend):
+    head = torch.compile(
+        lambda hidden: model.last(hidden).square().mean() + model.last.weight.square().sum(), backend=backend
+    )
+    model.loss = lambda x: head(model.features(x))
+
+
+def check_compiled(rank, how, backend, **options):
+    """Returns the number of operators in the graphs that were compiled."""
+    counter = CompileCounterWithBackend(backend)
+
+    def prepare(run):
+        if run.sharded and run.step == 0:
+            torch._dynamo.reset()
+            run.layers = list(run.model.layers)
+            how(run.model, counter)
+
+    def loss(run):
+        if hasattr(run.model, "loss"):
+            return run.model.loss(inputs())
+        return mean_square(run.model) + run.model.last.weight.square().sum()
+
+    def unwrap(run):
+        for index, layer in enumerate(getattr(run, "layers", ())):
+            run.model.layers[index] = layer
+
+    print(how.__name__, backend, options, flush=True)
+    check(Program(prepare=prepare, loss=loss, finally_=unwrap, tolerance=1e-4), rank, transport="network", **options)
+    return counter.op_count
+
+
+WAYS = [in_place, wrapped, full_graphs, whole, one_layer, loss_and_model, only_the_loss]
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("recompute", [False, True])
+def test_any_part_may_be_compiled(backend, recompute):
+    if backend == "inductor" and COMPILER is None:
+        pytest.skip(NO_COMPILER)
+    ways = WAYS if backend == "aot_eager" else [full_graphs, whole, only_the_loss]
+    counts = run_ranks(
+        lambda r: [check_compiled(r, how, backend, recompute=recompute) for how in ways], 2, seconds=400
+    )[0]
+    assert all(count >= 5 for how, count in zip(ways, counts, strict=True) if how not in (one_layer, only_the_loss))
+
+
+@pytest.mark.slow
+def test_any_part_may_be_compiled_under_mixed_precision():
+    def job(rank):
+        torch.set_default_dtype(torch.float64)
+        precision = shardwise.Precision(compute=torch.float32)
+        for how in WAYS:
+            check_compiled(rank, how, "aot_eager", precision=precision, recompute=how is in_place)
+        torch.set_default_dtype(torch.float32)
+        check_precision_keeps_values(rank, 2, compile=lambda layer: layer.compile(backend="aot_eager", fullgraph=True))
+
+    run_ranks(job, 2, seconds=400)
 
 
 @pytest.mark.parametrize(("how", "recompute"), [(in_place, False), (wrapped, True), (whole, False)])

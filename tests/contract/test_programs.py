@@ -27,7 +27,7 @@ def test_a_parameter_stays_itself_under_mixed_precision():
     def job(rank):
         torch.set_default_dtype(torch.float64)
         programs = {name: replace(program, tolerance=1e-4) for name, program in IDENTITY.items()}
-        del programs["spectral_norm_after_shard"]  # Its buffers meet the weight, and are not cast.
+        del programs["parametrized_with_buffers_after_shard"]  # Its buffers meet the weight, and are not cast.
         check_all(programs, rank, transport="network", precision=shardwise.Precision(compute=torch.float32))
 
     run_ranks(job, 2)

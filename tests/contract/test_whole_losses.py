@@ -149,12 +149,14 @@ class Denoiser(Tower):
         return self.last(x)
 
 
-def check_precision_keeps_values(rank, world, **options):
+def check_precision_keeps_values(rank, world, compile=lambda layer: None, **options):
     def gradients(ranks, shard):
         torch.manual_seed(0)
         model = Denoiser()
         if shard:
             shardwise.shard(model, units=Timed, precision="bf16", **options)
+            for layer in model.layers:
+                compile(layer)
         for r in ranks:
             x = batch(r, 0)
             (model(x, 500 + 500 * torch.rand(len(x))).float().square().mean() / len(ranks)).backward()

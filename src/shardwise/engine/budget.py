@@ -18,9 +18,9 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
-from torch.utils._pytree import tree_leaves
 
 from shardwise import _torch
+from shardwise._torch import tree_leaves
 from shardwise.engine.sharding import Sharding
 from shardwise.errors import UsageError
 from shardwise.planning.footprint import Setup

@@ -11,9 +11,9 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
 from shardwise import _torch
+from shardwise._torch import tree_map_only
 from shardwise.containers import parts_of
 from shardwise.planning import cast_on_use
 
@@ -104,7 +104,9 @@ def cast_of(module: nn.Module, compute: torch.dtype, is_model: bool = False) -> 
     if _torch.is_batch_norm(module):
         return None
     own = len(list(module.parameters(recurse=False)))
-    is_torchs = own > 0 and next(c for c in type(module).__mro__ if "forward" in vars(c)).__module__.startswith("torch.nn.")
+    is_torchs = own > 0 and next(c for c in type(module).__mro__ if "forward" in vars(c)).__module__.startswith(
+        "torch.nn."
+    )
     return compute if is_torchs or (own == len(list(module.parameters())) and not is_model) else OnUse(compute)
 
 

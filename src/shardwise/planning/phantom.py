@@ -10,9 +10,9 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from shardwise import _torch
+from shardwise._torch import tree_map_only
 from shardwise.errors import UnsupportedError
 from shardwise.tensor.operands import Call, Operator, map_tensors
 

@@ -9,9 +9,9 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
 from shardwise import _torch
+from shardwise._torch import tree_leaves
 from shardwise.errors import UsageError
 from shardwise.planning import host_random
 from shardwise.planning.casting import ArgumentHooks, cast_arguments, cast_results, choose_casts

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from shardwise import _torch
+from shardwise._torch import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 from shardwise.comm.control.activity import frames
 from shardwise.engine.init.recipe import Memory, Recipe, Replay, Step, name_of
 from shardwise.errors import UnsupportedError
