@@ -7,7 +7,7 @@ TORCH_oldest := torch==2.11.*
 TORCH_newest := torch
 CORE_TESTS := tests/contract tests/comm tests/tensor tests/engine tests/test_torch.py
 
-.PHONY: docs dist test-versions demo test test-slow test-xla lint
+.PHONY: docs dist test-versions demo test test-slow test-sweep test-xla lint
 
 demo: $(READY)
 	$(BIN)/shardwise train
@@ -17,6 +17,9 @@ test: $(READY)
 
 test-slow: $(READY)
 	$(BIN)/pytest -q -n 2 --maxschedchunk 1 -m slow $(ARGS)
+
+test-sweep: $(READY)
+	FULL_SWEEP=1 $(BIN)/pytest -q -n 2 --maxschedchunk 1 tests/accelerator/test_contract.py $(ARGS)
 
 # torch-xla looks for libpython on the library path.
 test-xla: $(READY) $(XLA_VENV)/.ready

@@ -283,15 +283,12 @@ def test_callers_that_are_known_by_their_frames():
             callers = frames(sys._getframe())
             seen.append(_torch.total_norm_arguments())
             seen.extend("parameter" for frame in callers if _torch.is_parameter_constructor(frame))
-            seen.extend("checkpoint" for frame in callers if _torch.is_checkpoint_comparing(frame))
             return super().__torch_function__(func, types, args, kwargs)
 
     spy = torch.ones(2).as_subclass(Spy)
     nn.Parameter(spy)
-    x = torch.ones(2, requires_grad=True)
-    checkpoint(lambda x: (x * spy).as_subclass(torch.Tensor), x, use_reentrant=False).sum().backward()
     nn.utils.get_total_norm([spy], 3)
-    assert {"parameter", "checkpoint"} <= {entry for entry in seen if isinstance(entry, str)}
+    assert "parameter" in seen
     assert [entry[1] for entry in seen if isinstance(entry, tuple)][-1] == 3
 
 

@@ -15,7 +15,6 @@ from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
-import torch.utils.checkpoint
 from torch import nn
 
 from shardwise._torch_names import require_names
@@ -295,10 +294,6 @@ def in_checkpoint() -> bool:
     return (hooks := saved_tensor_hooks()) is not None and getattr(
         hooks[0], "__module__", ""
     ) == "torch.utils.checkpoint"
-
-
-def is_checkpoint_comparing(frame: FrameType) -> bool:
-    return frame.f_code is torch.utils.checkpoint._default_meta_extractor.__code__ and in_backward()
 
 
 def accumulator_hooks(parameter: torch.Tensor) -> tuple[Any, list[dict[int, Any]]] | None:

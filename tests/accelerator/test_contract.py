@@ -1,5 +1,7 @@
 """The contract's programs, beside one process on the same device."""
 
+import os
+
 import pytest
 import torch
 
@@ -15,16 +17,18 @@ LEFT_OUT = {
 }
 
 
-def run_programs(on, world=None, backend=None, **options):
+def run_programs(on, world=None, backend=None, quarter=None, **options):
+    """With a `quarter`, from 0 to 3, only every fourth program runs, except under `make test-sweep`."""
+    names = [name for name in PROGRAMS | IDENTITY if name not in LEFT_OUT]
+    names = names if quarter is None or os.environ.get("FULL_SWEEP") else names[quarter::4]
+
     def job(rank):
         # The programs make their tensors with no thought of devices. test_scripts.py does without this help.
         torch.accelerator.set_device_index(on.device(rank))
         if backend and not torch.distributed.is_initialized():
             torch.distributed.init_process_group(backend)
         torch.set_default_device(on.kind)
-        check_all(
-            {name: program for name, program in (PROGRAMS | IDENTITY).items() if name not in LEFT_OUT}, rank, **options
-        )
+        check_all({name: program for name, program in (PROGRAMS | IDENTITY).items() if name in names}, rank, **options)
 
     on.run(job, world=world, seconds=540)
 
@@ -49,9 +53,9 @@ def test_the_contract(on):
 @pytest.mark.slow
 @pytest.mark.parametrize("stage", [2, 1, 0])
 def test_the_contract_at_other_stages(on, stage):
-    run_programs(on, stage=stage)
+    run_programs(on, quarter=stage, stage=stage)
 
 
 @pytest.mark.slow
 def test_the_contract_on_three_ranks_in_a_group_of_the_scripts_own(apart):
-    run_programs(apart, world=3, backend={"sim": "simccl", "cuda": "nccl"}[apart.kind])
+    run_programs(apart, world=3, quarter=3, backend={"sim": "simccl", "cuda": "nccl"}[apart.kind])

@@ -172,6 +172,15 @@ def attribute_of_a_saved_weight(self, x):
     return around(self, x, product(backward))
 
 
+def freeze_with_a_scale(layer):
+    layer.expand.weight.requires_grad_(False).scale = 0.5
+
+
+@layers_that(build=freeze_with_a_scale)
+def attribute_of_a_saved_frozen_weight(self, x):
+    return around(self, x, product(lambda gradient, x, saved, kept: (saved.scale * gradient @ saved, None)))
+
+
 @layers_that(work=twice)
 def backward_adds_into_grad(self, x):
     def backward(gradient, x, saved, kept):
@@ -200,6 +209,21 @@ def kernel_reads_memory_in_backward(self, x):
         return gradient @ copy, gradient.T @ x
 
     return around(self, x, product(backward))
+
+
+def frozen_kernel_in_a_recomputed_block(layer, x):
+    def backward(gradient, x, saved, kept):
+        assert saved.data_ptr()
+        return gradient @ saved, None
+
+    return around(layer, x, product(backward))
+
+
+layers_that(
+    frozen_kernel_in_a_recomputed_block,
+    build=lambda layer: layer.expand.requires_grad_(False),
+    options={"units": Layer, "recompute": True},
+)
 
 
 @program("loss")
@@ -278,6 +302,11 @@ def pruned_and_normalised_after_shard(model):
     prune.l1_unstructured(model.layers[0].expand, "weight", 0.3)
     with warnings.catch_warnings(action="ignore"):
         nn.utils.weight_norm(model.layers[1].shrink)
+
+
+@program("after_shard", prepare=lambda run: run.model.last.requires_grad_(run.step > 0))
+def frozen_head_added_and_thawed_later(model):
+    model.last = nn.Linear(WIDTH, 2)
 
 
 @program("after_shard")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import nn
@@ -76,6 +77,9 @@ class _WithGradient(nn.Parameter):
     """A plain copy whose `.grad` is the sharded parameter's. Only a copy that may have a gradient needs this class."""
 
     grad = property(lambda twin: _originals[twin].grad, lambda twin, value: setattr(_originals[twin], "grad", value))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
+        return nn.Parameter(self.detach().clone(), self.requires_grad)
 
 
 def _sync_if_others_come(parameters: list[ShardedParameter]) -> None:

@@ -36,8 +36,9 @@ class ModuleHooks:
         self._cast_to: Any = cast_to
         self._key = next(_keys)  # of the schedule for passes that begin here
         self._below: list[nn.Module] = []
+        self._frozen: list[nn.Parameter] = []  # added after `shard`, and still plain
         self._is_parallel = False
-        self.move_to: torch.device | None = None
+        self.moves_inputs = False
         self._searched_at = self._refreshed_at = -1  # in `added.changes`
 
     def attach(self, module: nn.Module) -> None:
@@ -56,14 +57,15 @@ class ModuleHooks:
         stack = calls.current.stack
         if stack and stack[0].module is module:
             calls.unwind_abandoned(starting=1)
-        if not stack and self._searched_at != added.changes and torch.is_grad_enabled():
-            added.shard_added(module, is_unit)
+        thawed = self._frozen and any(parameter.requires_grad for parameter in self._frozen)
+        if not stack and (thawed or self._searched_at != added.changes) and torch.is_grad_enabled():
+            self._frozen = added.shard_added(module, is_unit)
             self._searched_at = added.changes
         if self._refreshed_at != added.changes:
             self._refresh(module)
         unshard_for(call := self._begin_call(module), (module, *self._below), self.is_unit)
-        if self.move_to is not None and _is_still_sharded(module):
-            args, kwargs = move_arguments(self.move_to, module, args, kwargs, call.cleanups)
+        if self.moves_inputs:
+            args, kwargs = move_arguments(_device_of(module), module, args, kwargs, call.cleanups)
         if self._cast_to is not None:
             return casting.cast_arguments(self._cast_to, module, args, kwargs, call.cleanups)
         return args, kwargs
@@ -139,7 +141,7 @@ def attach_hooks(
         wanted = module in partition.gathers or module in casts or _has_own_shards(module)
         if not sharded_before and (wanted or not units.isdisjoint(module.modules())):
             hooks = ModuleHooks(module in partition.gathers, casts.get(module), compute)
-            hooks.move_to = device if module is model and is_accelerator(device) else None
+            hooks.moves_inputs = module is model and is_accelerator(device)
             hooks.attach(module)
     model.register_state_dict_pre_hook(_unwind_before_saving)
 
@@ -148,9 +150,10 @@ def _has_own_shards(module: nn.Module) -> bool:
     return bool(sharded_parts(_torch.own_parameters(module).values()))
 
 
-def _is_still_sharded(model: nn.Module) -> bool:
-    """An unpickled model has our hooks, but may be on any device."""
-    return any(sharded_part(parameter) is not None for parameter in model.parameters())
+def _device_of(model: nn.Module) -> torch.device:
+    """Where it computes. An offloaded parameter is not there itself."""
+    parameter = next(model.parameters())
+    return parameter.device if (part := sharded_part(parameter)) is None else part._slot.placeholder.device
 
 
 def _leave_weights_in_place() -> None:

@@ -2,6 +2,7 @@
 
 import math
 from bisect import bisect_right
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,10 +10,14 @@ import torch
 from shardwise import _torch
 from shardwise.engine.unit import pinned_buffers
 from shardwise.tensor.parameter import CLASSES, ManagedParameter
+from shardwise.tensor.redirect import SHARDED
 
 
 class _Weight(tuple[ManagedParameter, int, Any, Any]):
-    """A parameter, its version, `as_strided`'s arguments if a view of it was saved, and any DTensor around that."""
+    """A parameter, its version, `as_strided`'s arguments if a view of it was saved, and one more thing.
+
+    For a view, that is the spec of any DTensor around it. For the parameter itself, whether it required a gradient.
+    """
 
 
 class Saver:
@@ -26,7 +31,7 @@ class Saver:
         local, dtensor = tensor, None
         if type(tensor) in CLASSES:
             if (tensor.dtype, tensor.device) == (tensor._slot.placeholder.dtype, tensor._slot.placeholder.device):
-                return _Weight((tensor, _torch.version(tensor._inner), None, None))
+                return _Weight((tensor, _torch.version(tensor._inner), None, tensor.requires_grad))
         elif type(tensor) is not torch.Tensor and _torch.is_dtensor(tensor):
             local, dtensor = _torch.local_tensor(tensor), _torch.dtensor_spec(tensor)
         is_view_of_weight = local.layout is torch.strided and _torch.storage_id(local) in pinned_buffers
@@ -44,36 +49,39 @@ class Saver:
             if _torch.version(packed[0]) != packed[1]:  # Hooks switch off torch's own check.
                 raise _modified(f"a tensor of shape {list(packed[0].shape)}", *packed)
             return packed[0]
-        parameter, version, view, dtensor = packed
+        parameter, version, view, more = packed
         slot: Any = parameter._slot
         if _torch.version(parameter._inner) != version:
             raise _modified(slot.label, parameter._inner, version)
         if view is None:
             whole = slot.gathered()
-            return _SavedParameter.of(parameter, whole) if _torch.in_custom_node() else whole
+            return _SavedParameter.of(parameter, whole, more) if _torch.in_custom_node() else whole
         weights = slot.unit.working
         gathered = (
             weights.gathered if weights.pins and weights.mesh.user_streams is None else slot.engine.unshard(weights)
         )
         whole = gathered.flats[slot.bucket].as_strided(*view)
-        return whole if dtensor is None else _torch.make_dtensor(dtensor, whole)
+        return whole if more is None else _torch.make_dtensor(more, whole)
 
 
 class _SavedParameter(torch.Tensor):
     """Gives `ctx.saved_tensors` a weight with the parameter's class, attributes and `.grad`.
 
-    Autograd never hands out what a hook unpacks. It detaches it first, and here that makes the weight.
+    If that requires a gradient, autograd does not hand out what a hook unpacks. It detaches it, which gives the weight.
     """
 
     __torch_function__ = _torch.NO_TORCH_FUNCTION
     weight: torch.Tensor
 
     @classmethod
-    def of(cls, parameter: ManagedParameter, whole: torch.Tensor) -> torch.Tensor:
-        saved: Any = _torch.as_subclass(cls, whole)
-        saved.weight = _torch.as_subclass(parameter._unsharded_class, whole)
-        saved.weight.__dict__ = parameter.__dict__
-        return saved  # type: ignore[no-any-return]
+    def of(cls, parameter: ManagedParameter, whole: torch.Tensor, requires_grad: bool) -> torch.Tensor:
+        weight = _torch.as_subclass(parameter._unsharded_class, whole)
+        weight.__dict__ = parameter.__dict__
+        if not requires_grad:
+            return weight
+        saved = _torch.as_subclass(cls, whole)
+        vars(saved)["weight"] = weight
+        return saved
 
     @classmethod
     @_torch.skipped_by_compiler
@@ -83,17 +91,28 @@ class _SavedParameter(torch.Tensor):
 
 
 def push_hooks(in_unit: bool, parking: _torch.Hooks | None = None) -> bool:
-    """Begin to save handles, unless that is being done or would upset a checkpoint. Return whether it began."""
+    """Begin to save handles, unless that is being done. Return whether a pair of hooks was pushed."""
     outer = _torch.saved_tensor_hooks()
-    if outer is not None:
-        if isinstance(getattr(outer[0], "__self__", None), Saver):
-            return False
-        # Checkpointing must see the same tensors twice. In the first run, a layer inside a unit does not get here.
-        if not in_unit and _torch.in_checkpoint():
-            return False
-    saver = Saver(outer or parking)
-    _torch.push_saved_tensor_hooks(saver.pack, saver.unpack)
+    if outer is not None and isinstance(getattr(outer[0], "__self__", None), Saver):
+        return False
+    if outer is not None and not in_unit and _torch.in_checkpoint():
+        # Checkpointing must see the same tensors twice, and in the first run a layer inside a unit does not get here.
+        _torch.push_saved_tensor_hooks(_detaching(outer[0]), outer[1])
+    else:
+        saver = Saver(outer or parking)
+        _torch.push_saved_tensor_hooks(saver.pack, saver.unpack)
     return True
+
+
+def _detaching(pack: Callable[[torch.Tensor], Any]) -> Callable[[torch.Tensor], Any]:
+    """Checkpointing would keep a frozen parameter itself, which has no memory once it is resharded."""
+
+    @_torch.skipped_by_compiler
+    def detach_and_pack(tensor: torch.Tensor) -> Any:
+        return pack(tensor.detach() if type(tensor) in CLASSES and type(tensor) not in SHARDED else tensor)
+
+    detach_and_pack.__module__ = pack.__module__  # It is how `in_checkpoint` tells.
+    return detach_and_pack
 
 
 def _handle(tensor: torch.Tensor, dtensor: Any) -> _Weight | None:

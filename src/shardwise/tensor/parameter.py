@@ -144,12 +144,7 @@ class ShardedParameter(ShardedTensor, ManagedParameter):
 
 
 def _stored(name: str) -> property:
-    def get(parameter: ShardedParameter) -> Any:
-        # Checkpointing keeps a frozen weight itself from its second run, and compares it with the first's afterwards.
-        as_in_forward = redirect.is_replayed(parameter._slot) or _torch.is_checkpoint_comparing(sys._getframe(1))
-        return getattr(parameter._slot.placeholder if as_in_forward else parameter._inner, name)
-
-    return property(get)
+    return property(lambda p: getattr(p._slot.placeholder if redirect.is_replayed(p._slot) else p._inner, name))
 
 
 class _StoredDifferently(ShardedParameter):

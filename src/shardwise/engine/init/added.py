@@ -36,24 +36,30 @@ def watch(model: nn.Module, own: Collection[nn.Parameter]) -> None:
     _count_changes()
 
 
-def shard_added(model: nn.Module, is_unit: Callable[[nn.Module], bool]) -> None:
-    """Left plain, each rank would train its own copy. If there are any, this is a write, which every rank makes."""
+def shard_added(model: nn.Module, is_unit: Callable[[nn.Module], bool]) -> list[nn.Parameter]:
+    """Left plain, each rank would train its own copy. If there are any, this is a write, which every rank makes.
+
+    Return the frozen ones, which may stay plain until they are trained.
+    """
     if not (parts := sharded_parts(model.parameters())):
-        return
+        return []
     by_unit: dict[str, dict[str, nn.Parameter]] = {}
-    units, found = {"": "(root)"}, set()
+    units, found, frozen = {"": "(root)"}, set(), []
     for prefix, module in model.named_modules():
         unit = units[prefix] = prefix if prefix and is_unit(module) else units[prefix.rpartition(".")[0]]
         own = vars(module).setdefault(_IGNORED, set())
         for name, parameter in _torch.own_parameters(module).items():
             if name in own and parameter is not None:
                 ignored[parameter] = None
+            elif _is_unsharded(parameter) and not parameter.requires_grad:
+                frozen.append(parameter)
             elif _is_unsharded(parameter) and parameter not in found:
                 found.add(parameter)
                 by_unit.setdefault(unit, {})[f"{prefix}.{name}".lstrip(".")] = parameter
     if found:
         _shard(model, [UnitPlan(f"{unit} (added)", members) for unit, members in by_unit.items()], parts[0])
         watch(model, ())
+    return frozen
 
 
 def _is_unsharded(parameter: Any) -> bool:
