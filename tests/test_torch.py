@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from shardwise import ShardwiseError, _torch
+from shardwise import ShardwiseError, _torch, shard
 from shardwise.comm.control.activity import frames
 from shardwise.comm.control.channel import private_gloo
 from tests.ranks import run_ranks
@@ -216,6 +216,9 @@ def test_frames():
 def test_a_torch_that_lacks_a_name_is_refused(monkeypatch):
     monkeypatch.delattr(torch._C, "_current_autograd_node")
     with pytest.raises(ShardwiseError, match=r"lacks _C\._current_autograd_node, .* tested with torch 2\.11"):
+        shard(nn.Linear(1, 1))
+    monkeypatch.delattr(torch._C, "_storage_address")
+    with pytest.raises(ShardwiseError, match=r"lacks _C\._storage_address"):
         runpy.run_path(_torch.__file__)
 
 
@@ -235,7 +238,7 @@ def test_placeholders():
             weight.sin()
         assert seen == [("aten.sin.default", True)]
         _torch.set_data(weight, whole)
-        _torch.native_grad_dtype.__set__(weight, torch.float32)
+        _torch.set_native_grad_dtype(weight, torch.float32)
         weight.register_hook(lambda gradient: None)
         weight.square().sum().backward()
         assert calls == [torch.float32] and _torch.tensor_hooks(weight) and weight.grad.eq(4).all()

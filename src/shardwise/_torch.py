@@ -19,7 +19,8 @@ from torch import nn
 
 from shardwise._torch_names import require_names
 
-require_names(__file__, {"torch": torch, "_C": torch._C, "dist": dist, "nn": nn})
+require_all = partial(require_names, __file__, {"torch": torch, "_C": torch._C, "dist": dist, "nn": nn})
+require_all(in_functions=False)  # `shard` asks for the rest. `shardwise.xla` runs on an older torch, without them.
 
 Operator = torch._ops.OpOverload
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -100,11 +101,15 @@ no_subclass_functions = _C.DisableTorchFunctionSubclass
 no_torch_functions = _C.DisableTorchFunction
 no_inference_mode = partial(_C._InferenceMode, False)
 native_grad = _C.TensorBase.grad
-native_grad_dtype = _C.TensorBase.grad_dtype
 native_data = _C.TensorBase.data
 as_subclass: Callable[..., torch.Tensor] = torch.Tensor._make_subclass
 make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass  # a tensor with a shape and no memory
+refuse_data_pointer: Callable[[torch.Tensor], None] = _C._set_throw_on_mutable_data_ptr  # in place of a crash
 set_data: Callable[[torch.Tensor, torch.Tensor], None] = native_data.__set__
+
+
+def set_native_grad_dtype(tensor: torch.Tensor, dtype: torch.dtype | None) -> None:
+    _C.TensorBase.grad_dtype.__set__(tensor, dtype)
 
 
 def swap_contents(first: torch.Tensor, second: torch.Tensor) -> None:
@@ -215,7 +220,7 @@ def make_placeholder(
     with no_inference_mode(), no_torch_functions(), _C._DisableTorchDispatch():
         hollow = make_wrapper(_Hollow, shape, stride, dtype=dtype, device=device, _extra_dispatch_keys=_SPARE_KEYS)
         set_data(plain := torch.empty(0, dtype=dtype, device="cpu"), hollow)
-    _C._set_throw_on_mutable_data_ptr(plain)
+    refuse_data_pointer(plain)
     plain.__class__ = _Placeholder
     return plain
 

@@ -11,11 +11,17 @@ from shardwise.errors import UnsupportedError
 TESTED = "2.11 to 2.16"
 
 
-def require_names(path: str, roots: Mapping[str, Any]) -> None:
+@functools.cache
+def _dotted_names(path: str, in_functions: bool) -> set[str]:
+    statements = ast.parse(Path(path).read_text()).body if path.endswith(".py") else []
+    chosen = [statement for statement in statements if in_functions or not isinstance(statement, ast.FunctionDef)]
+    return {ast.unparse(node) for top in chosen for node in ast.walk(top) if isinstance(node, ast.Attribute)}
+
+
+def require_names(path: str, roots: Mapping[str, Any], in_functions: bool = True) -> None:
     """Every dotted name in the source file that begins with one of `roots` must exist."""
-    nodes = ast.walk(ast.parse(Path(path).read_text())) if Path(path).suffix == ".py" else ()
     missing = set()
-    for name in {ast.unparse(node) for node in nodes if isinstance(node, ast.Attribute)}:
+    for name in _dotted_names(path, in_functions):
         root, *attributes = name.split(".")
         if root in roots and all(map(str.isidentifier, attributes)):
             try:

@@ -83,6 +83,7 @@ def shard(
         transport: "shared_memory" for CPU ranks on one host, "network" for any, or "auto".
         timeout: How long to wait, in seconds, before naming a rank as stuck. By default, 30 minutes.
     """
+    _torch.require_all()
     level = _choice("stage", 3 if stage is None else stage, (0, 1, 2, 3))
     away = resolve_offload(offload)
     way_name = _transport(transport, away)

@@ -254,6 +254,19 @@ def scripted_submodule(self, x):
     return Layer.forward(self, x)
 
 
+@program("build", options={"units": "layers.?"})
+def scripted_units():
+    model = Tower()
+    with warnings.catch_warnings(action="ignore"):
+        model.layers = nn.ModuleList(map(torch.jit.script, model.layers))
+    return model
+
+
+IDENTITY["scripted_and_recomputed"] = Program(
+    IDENTITY["scripted_submodule"].build, options={"units": Layer, "recompute": True}
+)
+
+
 # Gradients inside `gathered`
 
 

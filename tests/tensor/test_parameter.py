@@ -4,6 +4,7 @@ import copy
 import pickle
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
 
@@ -62,6 +63,25 @@ def test_every_way_out_gives_the_whole_value():
             assert [row.full().tolist() for row in tensor] == plain.tolist()
         assert type(weight * 2) is torch.Tensor and type(weight.clone()) is torch.Tensor
         assert "shape=(5, 13)" in repr(weight)
+
+    run_ranks(job, 2)
+
+
+@pytest.mark.parametrize("precision", [None, "bf16"])
+def test_callers_in_cpp_get_the_stored_value_or_an_error(precision):
+    def job(rank):
+        plain, weight = tower().first.weight, shardwise.shard(tower(), precision=precision).first.weight
+        assert torch.as_tensor(weight) is weight and weight.new_tensor(0.1) == plain.new_tensor(0.1)
+        for read in (
+            torch.jit.script(nn.Tanh()),
+            lambda w: torch.ones(1).to(w),
+            lambda w: w.as_subclass(torch.Tensor) * 2,
+        ):
+            torch.testing.assert_close(read(weight), read(plain))
+        weight.requires_grad_(False)
+        for touch in (torch.Tensor.numpy, torch.utils.dlpack.to_dlpack, lambda w: w.apply_(abs)):
+            with pytest.raises(RuntimeError):
+                touch(weight)
 
     run_ranks(job, 2)
 

@@ -3,12 +3,13 @@
 import copy
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import set_checkpoint_early_stop
 
 from shardwise import _torch
 from shardwise.engine import calls
@@ -19,7 +20,8 @@ from shardwise.planning.recompute import FirstRun, call_recomputed
 
 def recompute_in_backward(module: nn.Module) -> None:
     """Keep only `module`'s inputs in forward."""
-    module.forward = _Recomputed(module, vars(module).get("forward"))
+    patched = module.forward if isinstance(module, torch.jit.ScriptModule) else vars(module).get("forward")
+    vars(module)["forward"] = _Recomputed(module, patched)
 
 
 class _Recomputed:
@@ -47,7 +49,10 @@ class _Recomputed:
         if not torch.is_grad_enabled():
             return forward(*args, **kwargs)
         first = FirstRun(module)
-        result = call_recomputed(forward, args, kwargs, partial(_second_run, first, module))
+        # Checkpointing ends the second run early with an exception, which TorchScript would turn into another.
+        scripted = any(isinstance(inner, torch.jit.ScriptModule) for inner in module.modules())
+        with set_checkpoint_early_stop(False) if scripted else nullcontext():
+            result = call_recomputed(forward, args, kwargs, partial(_second_run, first, module))
         first.end()
         return result
 

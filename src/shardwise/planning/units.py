@@ -7,6 +7,7 @@ always one, and takes what is left.
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import nn
 
 from shardwise import _torch
@@ -169,7 +170,11 @@ def _size(module: nn.Module) -> int:
 
 
 def _is_callable(module: nn.Module) -> bool:
-    return type(module).forward is not nn.Module.forward or "forward" in vars(module)
+    return (
+        isinstance(module, torch.jit.ScriptModule)
+        or type(module).forward is not nn.Module.forward
+        or "forward" in vars(module)
+    )
 
 
 def _has_blocks(module: nn.Module) -> bool:

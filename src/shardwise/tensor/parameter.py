@@ -91,7 +91,7 @@ class ShardedParameter(ShardedTensor, ManagedParameter):
 
     @property
     def data(self) -> torch.Tensor:
-        return self._slot.gathered().detach() if redirect.is_replayed(self._slot) else self._inner.data
+        return self._inner.data if (value := redirect.value_of(self)) is self._inner else value.detach()
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
@@ -111,7 +111,7 @@ class ShardedParameter(ShardedTensor, ManagedParameter):
         return self
 
     def detach(self) -> torch.Tensor:
-        alias = super().detach()
+        alias = redirect.value_of(self).detach()
         if _torch.is_parameter_constructor(sys._getframe(1)):  # It insists on our class, and then sets `_is_param`.
             alias.__class__ = type(self)
         return alias
@@ -224,7 +224,7 @@ def _choose_native_grad_dtype(parameter: ManagedParameter) -> None:
     slot = parameter._slot
     with _torch.no_torch_functions():
         as_it_comes = slot.placeholder.dtype != parameter._inner.dtype and not _torch.tensor_hooks(parameter)
-        _torch.native_grad_dtype.__set__(parameter, None if as_it_comes else parameter.grad_dtype)
+        _torch.set_native_grad_dtype(parameter, None if as_it_comes else parameter.grad_dtype)
 
 
 @functools.cache

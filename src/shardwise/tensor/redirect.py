@@ -95,6 +95,10 @@ def _without_subclass_functions(func: Any, args: Any, kwargs: Any) -> Any:
 
 @_torch.skipped_by_compiler
 def _dispatch(func: Any, *args: Any, **kwargs: Any) -> Any:
+    if func is torch.ops.aten.to.device and type(args[0]) in SHARDED:
+        own = args[0]._slot.placeholder
+        if args[1:3] == (own.device, own.dtype) and not any(args[4:5]):
+            return args[0]  # `torch.as_tensor` asks for what it takes to be the parameter's own device and dtype.
     return _run(func, args, kwargs, _on_copies)
 
 
@@ -113,16 +117,16 @@ def _on_copies(func: Any, args: Any, kwargs: Any) -> Any:
 
 def _run(func: Any, args: Any, kwargs: dict[str, Any], if_none_is_found: Callable[[Any, Any, Any], Any]) -> Any:
     plainly = not (torch.is_grad_enabled() or _torch.in_backward() or _torch.in_custom_forward())
-    value_of = attrgetter("_inner") if plainly else _value_of
+    replace = attrgetter("_inner") if plainly else _linked_value_of
     found = False
 
     def convert(argument: Any) -> Any:
         nonlocal found
         if type(argument) in (list, tuple) and not SHARDED.isdisjoint(map(type, argument)):
             found = True
-            return type(argument)([value_of(item) if type(item) in SHARDED else item for item in argument])
+            return type(argument)([replace(item) if type(item) in SHARDED else item for item in argument])
         found |= type(argument) in SHARDED
-        return value_of(argument) if type(argument) in SHARDED else argument
+        return replace(argument) if type(argument) in SHARDED else argument
 
     values = list(map(convert, args))
     named = {name: argument if name == "inputs" else convert(argument) for name, argument in kwargs.items()}
@@ -137,13 +141,17 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any], if_none_is_found: Callabl
     return result
 
 
-def _value_of(parameter: Any) -> torch.Tensor:
+def value_of(parameter: Any) -> torch.Tensor:
     slot: Slot = parameter._slot
     if is_replayed(slot):
-        return linked(parameter, slot.gathered(), slot)
+        return slot.gathered()
     if not _torch.in_backward() and (_torch.in_checkpoint() or _torch.in_custom_forward()):
         slot.read_while_sharded = True
-    return linked(parameter, parameter._inner, slot)
+    return parameter._inner  # type: ignore[no-any-return]
+
+
+def _linked_value_of(parameter: Any) -> torch.Tensor:
+    return linked(parameter, value_of(parameter), parameter._slot)
 
 
 class _Link(torch.autograd.Function):

@@ -116,6 +116,7 @@ def wrap(
             return wrap(cls, shard, reference, shape, stride, view, offset, dtype)
     local = shard.local
     tensor: _Sharded = _torch.make_wrapper(cls, shape, stride, offset, dtype=dtype or local.dtype, device=local.device)
+    _torch.refuse_data_pointer(tensor)
     tensor._shard, tensor._reference, tensor._view = shard, reference, view
     return tensor
 
@@ -142,6 +143,7 @@ def wrap_like(
                 ShardedTensor, like.shape, stride or like.stride(), 0, dtype=local.dtype, device=local.device
             )
             tensor._shard, tensor._reference, tensor._view = shard, like._reference, None
+            _torch.refuse_data_pointer(tensor)
             results.append(tensor)
     if shards:
         shards[0].sharding.group.fallback.register(*shards)
