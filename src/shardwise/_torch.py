@@ -5,8 +5,8 @@ import ctypes
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cache, partial
 from operator import attrgetter
@@ -225,6 +225,13 @@ def make_placeholder(
     return plain
 
 
+@contextmanager
+def on_placeholders_themselves() -> Iterator[None]:
+    """For views, which need no memory."""
+    with no_torch_functions(), _C._ExcludeDispatchKeyGuard(_SPARE_KEYS):
+        yield
+
+
 def is_placeholder(tensor: torch.Tensor) -> bool:
     return bool((_C._dispatch_keys(tensor) & _SPARE_KEYS).raw_repr() == _SPARE_KEYS.raw_repr())
 
@@ -238,7 +245,7 @@ def replace_data(parameter: torch.Tensor, placeholder: torch.Tensor) -> None:
         set_data(parameter, placeholder)
     if hooks is not None:
         old, tables = hooks
-        with no_torch_functions(), _C._ExcludeDispatchKeyGuard(_SPARE_KEYS):
+        with on_placeholders_themselves():
             new = torch.autograd.graph.get_gradient_edge(parameter).node
         if new is not old:
             old.metadata["successor"] = new  # Whoever keeps the old node alive keeps the new one.
@@ -249,7 +256,7 @@ def replace_data(parameter: torch.Tensor, placeholder: torch.Tensor) -> None:
 
 def sharing_version(parameter: torch.Tensor, wrapper: torch.Tensor) -> Any:
     """A tensor like `wrapper`, without its attributes, whose version counter is `parameter`'s."""
-    with no_torch_functions(), _C._ExcludeDispatchKeyGuard(_SPARE_KEYS):
+    with on_placeholders_themselves():
         result = as_subclass(type(wrapper), parameter)
     with no_torch_functions(), _C._DisableTorchDispatch():
         set_data(result, wrapper)

@@ -78,6 +78,7 @@ def test_callers_in_cpp_get_the_stored_value_or_an_error(precision):
             lambda w: w.as_subclass(torch.Tensor) * 2,
         ):
             torch.testing.assert_close(read(weight), read(plain))
+        torch.testing.assert_close(weight.view_as(weight) * 2, plain * 2)
         weight.requires_grad_(False)
         for touch in (torch.Tensor.numpy, torch.utils.dlpack.to_dlpack, lambda w: w.apply_(abs)):
             with pytest.raises(RuntimeError):

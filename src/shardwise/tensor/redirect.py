@@ -105,17 +105,27 @@ def _dispatch(func: Any, *args: Any, **kwargs: Any) -> Any:
 def _on_copies(func: Any, args: Any, kwargs: Any) -> Any:
     """Autograd makes shallow copies of what it saves. One of a placeholder is known only by its storage."""
 
-    def gathered(tensor: torch.Tensor) -> torch.Tensor:
+    def value(tensor: torch.Tensor) -> torch.Tensor:
         if not _torch.is_placeholder(tensor):
             return tensor
         if (slot := vars(_T.untyped_storage(tensor))["slot"]()) is None:
             raise UnsupportedError("this tensor stands for a weight of a sharded model that has been deleted")
-        return linked(tensor, slot.gathered(), slot)
+        as_stored = not _torch.in_backward() and (parameter := slot.parameter()) is not None
+        return linked(tensor, parameter._inner if as_stored else slot.gathered(), slot)
 
-    return func(*map_tensors(gathered, args), **{name: map_tensors(gathered, v) for name, v in kwargs.items()})
+    return func(*map_tensors(value, args), **{name: map_tensors(value, v) for name, v in kwargs.items()})
 
 
 def _run(func: Any, args: Any, kwargs: dict[str, Any], if_none_is_found: Callable[[Any, Any, Any], Any]) -> Any:
+    if (
+        func in _FIND_THE_NODE
+        and len(args) == 2
+        and args[0] is args[1]
+        and torch.is_grad_enabled()
+        and args[0].requires_grad
+    ):
+        with _torch.on_placeholders_themselves():
+            return func(*args)
     plainly = not (torch.is_grad_enabled() or _torch.in_backward() or _torch.in_custom_forward())
     replace = attrgetter("_inner") if plainly else _linked_value_of
     found = False
@@ -132,8 +142,6 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any], if_none_is_found: Callabl
     named = {name: argument if name == "inputs" else convert(argument) for name, argument in kwargs.items()}
     if not found:
         return if_none_is_found(func, args, kwargs)
-    if func in _FIND_THE_NODE and len(args) == 2 and args[0] is args[1] and values[0].requires_grad:
-        return values[0]
     result = func(*values, **named)
     for value, argument in zip((*values, *named.values()), (*args, *kwargs.values()), strict=True):
         if result is value:  # An operator that works in place, or had nothing to do.
