@@ -214,6 +214,8 @@ def test_frames():
 
 
 def test_a_torch_that_lacks_a_name_is_refused(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", "3.0.0")
+    _torch.require_all()
     monkeypatch.delattr(torch._C, "_current_autograd_node")
     with pytest.raises(ShardwiseError, match=r"lacks _C\._current_autograd_node, .* tested with torch 2\.11"):
         shard(nn.Linear(1, 1))

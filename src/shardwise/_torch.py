@@ -194,7 +194,7 @@ def claim_spare_key(run: Callable[..., Any], device: torch.device) -> None:
 
     def library(namespace: str) -> Any:
         if namespace not in _libraries:
-            _libraries[namespace] = _C._dispatch_library("IMPL", namespace, "", __file__, 0)
+            _libraries[namespace] = _C._dispatch_library("IMPL", namespace, "", "shardwise", 0)
         return _libraries[namespace]
 
     @skipped_by_compiler

@@ -8,7 +8,7 @@ from typing import Any
 
 from shardwise.errors import UnsupportedError
 
-TESTED = "2.11 to 2.16"
+TESTED = ("2.11", "2.13", "2.14")
 
 
 @functools.cache
@@ -20,6 +20,8 @@ def _dotted_names(path: str, in_functions: bool) -> set[str]:
 
 def require_names(path: str, roots: Mapping[str, Any], in_functions: bool = True) -> None:
     """Every dotted name in the source file that begins with one of `roots` must exist."""
+    if ".".join(roots["torch"].__version__.split(".")[:2]) in TESTED:
+        return
     missing = set()
     for name in _dotted_names(path, in_functions):
         root, *attributes = name.split(".")
@@ -31,5 +33,5 @@ def require_names(path: str, roots: Mapping[str, Any], in_functions: bool = True
     if missing:
         raise UnsupportedError(
             f"torch {roots['torch'].__version__} lacks {min(missing, key=len)}, which Shardwise needs. "
-            f"Shardwise is tested with torch {TESTED}: install one of those, or a newer Shardwise"
+            f"Shardwise is tested with torch {', '.join(TESTED)}: install one of those, or a newer Shardwise"
         )
