@@ -87,8 +87,8 @@ def test_hosts_connect_when_the_script_started_a_group_without_gloo(hosts):
     start = "import torch.testing._internal.distributed.fake_pg\n"
     start += "store, rank, world = next(torch.distributed.rendezvous('env://'))\n"
     start += "torch.distributed.init_process_group('fake', store=store, rank=rank, world_size=world)\n"
-    start += "from shardwise.comm.group import Team\n"
-    start += "with Team.join() as team: print('ranks', team.share('testing', rank), flush=True)"
+    start += "from shardwise.comm.group import RankGroup\n"
+    start += "with RankGroup.join() as group: print('ranks', group.share('testing', rank), flush=True)"
     for printed in on_both(hosts, "-c", f"import torch\n{start}"):
         assert "ranks [0, 1]" in printed, printed
 

@@ -64,6 +64,7 @@ def test_a_bf16_gradient_is_not_cast_before_it_is_copied():
 
 
 @pytest.mark.parametrize(("world", "change"), [(2, {"shards": 1}), (3, {"cuts": 32}), (3, {"cuts": "between tensors"})])
+@pytest.mark.slow
 def test_a_unit_may_have_its_own_mesh_or_cuts(world, change):
     def job(rank):
         def partition(*arguments, usual=api.partition):
