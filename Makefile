@@ -63,6 +63,6 @@ $(READY): pyproject.toml
 $(XLA_VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(XLA_VENV)
 	$(XLA_VENV)/bin/pip install --quiet --no-cache-dir --no-compile torch==2.9.0 torch-xla==2.9.0 \
-		fsspec xxhash numpy psutil typer rich pytest pytest-timeout
+		fsspec xxhash numpy psutil typer rich pytest pytest-timeout safetensors
 	$(XLA_VENV)/bin/pip install --quiet --no-deps --editable .
 	touch $@
