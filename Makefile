@@ -5,9 +5,9 @@ READY := $(VENV)/.ready
 XLA_VENV ?= .venv-xla
 TORCH_oldest := torch==2.11.*
 TORCH_newest := torch
-CORE_TESTS := tests/contract tests/comm tests/tensor tests/engine tests/test_torch.py
+CORE_TESTS := tests/contract tests/comm tests/tensor tests/engine tests/test_torch.py tests/test_launch.py
 
-.PHONY: docs dist test-versions demo test test-slow test-sweep test-xla lint
+.PHONY: docs dist test-versions demo test test-slow test-sweep test-models test-floors test-xla lint
 
 demo: $(READY)
 	$(BIN)/shardwise train
@@ -20,6 +20,10 @@ test-slow: $(READY)
 
 test-sweep: $(READY)
 	FULL_SWEEP=1 $(BIN)/pytest -q -n 2 --maxschedchunk 1 tests/accelerator/test_contract.py $(ARGS)
+
+# Every architecture in transformers. To choose: make test-models ARGS="--family speech whisper"
+test-models: $(READY)
+	$(BIN)/python -m tests.zoo $(ARGS)
 
 # torch-xla looks for libpython on the library path.
 test-xla: $(READY) $(XLA_VENV)/.ready
@@ -36,6 +40,15 @@ test-torch-%:
 		transformers peft cloudpickle expecttest hypothesis pytest pytest-timeout pytest-xdist
 	.venv-torch-$*/bin/pip list | grep '^torch '
 	.venv-torch-$*/bin/pytest -q -n 2 -m "not slow" $(CORE_TESTS) $(ARGS)
+
+# Every dependency at the lower bound that pyproject.toml declares. For torch, that is `test-torch-oldest`.
+test-floors:
+	$(PYTHON) -m venv .venv-floors
+	sed -n '/^dependencies/,/^dev/p' pyproject.toml | grep -oE '[a-z0-9]+>=[0-9.]+' | grep -v '^torch' \
+		| sed 's/>=/==/' > .venv-floors/floors.txt
+	.venv-floors/bin/pip install --quiet torch==2.13.0
+	.venv-floors/bin/pip install --quiet --constraint .venv-floors/floors.txt --editable ".[dev]"
+	.venv-floors/bin/pytest -q -n 2 -m "not slow" $(ARGS)
 
 docs: $(READY)
 	$(BIN)/mkdocs build --strict

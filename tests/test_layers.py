@@ -103,6 +103,6 @@ def test_only_the_command_and_the_adapters_import_optional_packages():
     }
     # The exceptions serve `weights=`, and are imported only for a hub name or a model that is already transformers'.
     assert {(file, package) for file, package in below if package not in REQUIRED} == {
-        ("checkpoint/interop/pretrained.py", "huggingface_hub"),
-        ("checkpoint/interop/pretrained_names.py", "transformers"),
+        ("checkpoint/interop/stored_weights.py", "huggingface_hub"),
+        ("checkpoint/interop/conversions.py", "transformers"),
     }

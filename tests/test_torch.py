@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from shardwise import ShardwiseError, _torch, shard
+from shardwise import ShardwiseError, _torch, deferred_init, shard
 from shardwise.comm.control.activity import frames
 from shardwise.comm.control.channel import private_gloo
 from tests.ranks import run_ranks
@@ -159,6 +159,24 @@ def test_the_compiler():
     x.register_hook(hook)
     torch.compile(lambda loss: loss.backward(), backend="eager")(x.sum())
     assert seen == [True, False, False] and x.grad == 2
+
+
+def test_an_assignment_to_data_can_be_taken_over():
+    """The kernel is the process's only one, so it is reached through `deferred_init`."""
+    with deferred_init():
+        layer = nn.Linear(2, 2)
+    plain, other = nn.Parameter(torch.zeros(2, 2)), nn.Parameter(torch.zeros(2))
+    plain.data, other.data = layer.weight.T * 2, torch.ones(2)
+    assert plain.tolist() == (layer.weight.T * 2).tolist() and plain.requires_grad
+    assert type(other) is nn.Parameter and other.tolist() == [1, 1]
+
+
+def test_a_module_with_other_contents():
+    layer = nn.Sequential(nn.Linear(2, 2))
+    layer.register_forward_hook(lambda *_: 1 / 0)
+    twin = _torch.module_with(layer, {}, {"count": torch.ones(1)}, {"0": nn.ReLU()})
+    assert list(twin.state_dict()) == ["count"] and twin(torch.tensor(-1.0)) == 0
+    assert _torch.own_modules(layer) == {"0": layer[0]} and len(layer.state_dict()) == 2
 
 
 def test_modules():

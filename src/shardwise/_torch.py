@@ -5,6 +5,7 @@ import ctypes
 import sys
 import threading
 import warnings
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -181,6 +182,7 @@ class _Hollow(_Placeholder):
 
 
 _libraries: dict[str, Any] = {}  # by namespace
+_kept: list[Any] = []  # A library's kernels last as long as it does.
 _claimed = {f"aten::{_COMPATIBLE}"}
 _operator_named = cache(torch._library.utils.lookup_op)
 
@@ -211,6 +213,25 @@ def claim_spare_key(run: Callable[..., Any], device: torch.device) -> None:
         _claimed.add(device.type)  # Torch lets `.data` change dispatch keys only on its built-in devices.
         with warnings.catch_warnings(action="ignore"):
             library("aten").impl(_COMPATIBLE, _SPARE_KEY, lambda first, second: True, False)
+
+
+def before_data_is_set_to_a_wrapper(hook: Callable[[torch.Tensor, torch.Tensor], torch.Tensor | None]) -> None:
+    """Call `hook(tensor, value)` in `tensor.data = value`, which would leave a plain tensor with a null pointer.
+
+    If the hook swaps the tensor's contents, it returns the old ones. The assignment goes on, and lands on those.
+    """
+    replaced: list[torch.Tensor] = []
+    key = "PythonTLSSnapshot"  # Every wrapper subclass has it, and it comes before autograd.
+
+    def kernel(tensor: torch.Tensor, value: torch.Tensor) -> bool:
+        with _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_C._dispatch_key_parse(key))), no_torch_functions():
+            compatible: bool = getattr(torch, _COMPATIBLE)(tensor, value)
+        if (old := hook(tensor, value)) is not None:
+            replaced[:] = [old]  # Torch holds no reference of its own.
+        return compatible or old is not None
+
+    _kept.append(library := _C._dispatch_library("IMPL", "aten", "", "shardwise", 0))
+    library.impl(_COMPATIBLE, key, kernel, False)
 
 
 def make_placeholder(
@@ -401,8 +422,17 @@ def never_compiled(function: _Function) -> _Function:
 
 own_parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
 own_buffers: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
+own_modules: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
 forward_hooks: Callable[[nn.Module], dict[int, Any]] = attrgetter("_forward_hooks")
 forward_pre_hooks: Callable[[nn.Module], dict[int, Any]] = attrgetter("_forward_pre_hooks")
+
+
+def module_with(module: nn.Module, parameters: Any, buffers: Any, children: Any) -> nn.Module:
+    """A shallow copy that holds these in place of the module's own, and has no forward hooks."""
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module), _parameters=parameters, _buffers=buffers, _modules=children)
+    vars(twin).update(_forward_hooks=OrderedDict(), _forward_pre_hooks=OrderedDict())
+    return twin
 
 
 def call_hooks(module: nn.Module) -> list[dict[int, Any]]:

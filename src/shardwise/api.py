@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from datetime import timedelta
-from functools import partial
 from typing import Literal, TypeVar
 from weakref import ref
 
@@ -21,7 +20,7 @@ from shardwise.comm.start import settle_on_device, start_process_group
 from shardwise.comm.transport import Transport
 from shardwise.engine.budget import Budget
 from shardwise.engine.hooks import attach_hooks
-from shardwise.engine.init import added, build, start
+from shardwise.engine.init import added, build, edits, start
 from shardwise.engine.init.preflight import check_model, check_ranks_agree
 from shardwise.engine.offload import host_memory, mapped_files, parking_hooks
 from shardwise.engine.optimizer import install_hooks
@@ -59,7 +58,7 @@ def shard(
 ) -> ModelT:
     """Shard `model` over the ranks, in place, and return it. Every rank calls this, and rank 0's weights count.
 
-    The process group is started if nobody has: from torchrun's variables, or as one rank without them.
+    The process group is started if nobody has: from the variables of torchrun, srun or mpirun, or as one rank.
 
     Args:
         stage: The ZeRO stage. 3 (the default) shards weights, gradients and optimizer state; 2 keeps weights whole;
@@ -78,8 +77,8 @@ def shard(
             few blocks are recomputed and as many units kept gathered as that allows. Rank 0 prints the choice.
         device: By default, this rank's accelerator, or the CPU if there is none. The model's tensor inputs
             are moved there.
-        weights: Where each rank reads its share of the first values: a safetensors file, a Hugging Face folder or hub
-            name, or a checkpoint. With `deferred_init`, the model never exists whole.
+        weights: Where each rank reads its share of the first values: a safetensors file, a Hugging Face folder, a hub
+            name (perhaps with "@revision"), or a checkpoint. With `deferred_init`, the model never exists whole.
         transport: "shared_memory" for CPU ranks on one host, "network" for any, or "auto".
         timeout: How long to wait, in seconds, before naming a rank as stuck. By default, 30 minutes.
     """
@@ -105,6 +104,7 @@ def shard(
             contexts.enter_context(_tensor_parallel_parts(model, ignored, reads_weights=weights is not None))
         check_model(model, ignored)
         start.check_values_exist(model, sources)
+        edits.check_reads(model)
         parts = partition(model, units, ignored)
         blocks = choose_recomputed(model, parts.modules, limit is not None if recompute is None else recompute)
         shards = ranks.shards if level else 1
@@ -148,11 +148,12 @@ def _shard_tensors(
 ) -> Sharding:
     mesh = way.mesh
     redirect.install(mesh.device)
+    edits.settle(model)
     with torch.inference_mode(False), torch.no_grad(), mesh.group.barriers.write("running shard()"):
         sharding, _reference = Sharding.create(way, settings)  # Soon the parameters hold it.
         sharding.has_ignored = any(mesh.group.share("running shard()", bool(ignored)))
         exempt = start.find_exempt(model, settings.precision.compute, sources, mesh.group)
-        build.shard_parameters(model, parts.units, sharding, exempt, partial(start.fill_bucket, sources))
+        build.shard_parameters(model, parts.units, sharding, exempt, start.FirstValues(sources))
         start.fill_unsharded(model, ignored, sources)
         build.place_buffers(model, mesh, settings.precision.buffers)
         for parameter in ignored:

@@ -1,4 +1,4 @@
-"""Start a command's ranks through torchrun's launcher, unless this process is already one of them."""
+"""Start a command's ranks as torchrun would, unless this process is already one of them."""
 
 import logging
 import os
@@ -8,15 +8,16 @@ import tempfile
 import uuid
 from collections.abc import Sequence
 
+from shardwise.comm.launcher import is_launched
 from shardwise.errors import ShardwiseError, UsageError
 
 
 def is_rank(nproc: int | None) -> bool:
-    """Whether torchrun started this process. `nproc` is what the user asked for besides."""
-    if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
+    """Whether torchrun, srun or mpirun started this process. `nproc` is what the user asked for besides."""
+    if not is_launched():
         return False
     if nproc not in (None, here := int(os.environ.get("LOCAL_WORLD_SIZE", 1))):
-        raise UsageError(f"--nproc is {nproc}, but torchrun started {here} on this host; leave --nproc out")
+        raise UsageError(f"--nproc is {nproc}, but the launcher started {here} on this host; leave --nproc out")
     return True
 
 
@@ -28,38 +29,46 @@ def device_count() -> int:
     return 0 if accelerator() is None else torch.accelerator.device_count()
 
 
-def start_ranks(ranks: int, arguments: Sequence[str]) -> int:
-    """Run `shardwise ARGUMENTS` on each of `ranks` new processes, and return the exit status."""
-    from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
-    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-    from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+def start_ranks(ranks: int, arguments: Sequence[str], seconds_to_stop: int = 30) -> int:
+    """Run `shardwise ARGUMENTS` on each of `ranks` new processes, and return the exit status.
+
+    A signal is passed on to them, and they are killed `seconds_to_stop` later. torchrun's own launcher has no such
+    setting in older releases.
+    """
+    from torch.distributed import TCPStore
+    from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException, start_processes
 
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores // ranks)))
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     for name in list(logging.root.manager.loggerDict):
-        if name.startswith(("torch.distributed.elastic", "torch.distributed.launcher")):
+        if name.startswith("torch.distributed.elastic"):
             logging.getLogger(name).setLevel(logging.CRITICAL)  # The ranks say what went wrong themselves.
+    store = TCPStore("127.0.0.1", 0, None, True, wait_for_workers=False)
+    shared = {
+        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(ranks)),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(store.port),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+        "TORCHELASTIC_RUN_ID": uuid.uuid4().hex,
+    }
+    variables = {rank: {**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)}
+    # -P keeps a `datasets.py` or `shardwise/` in the user's folder from being imported in place of ours.
+    words = dict.fromkeys(variables, ("-P", "-m", "shardwise", *arguments))
     with tempfile.TemporaryDirectory(prefix="shardwise-") as logs:
-        config = LaunchConfig(
-            min_nodes=1,
-            max_nodes=1,
-            nproc_per_node=ranks,
-            max_restarts=0,
-            run_id=uuid.uuid4().hex,
-            rdzv_backend="c10d",
-            rdzv_endpoint="127.0.0.1:0",
-            local_addr="127.0.0.1",
-            logs_specs=DefaultLogsSpecs(log_dir=logs),
-        )
-        try:
-            # -P keeps a `datasets.py` or `shardwise/` in the user's folder from being imported in place of ours.
-            elastic_launch(config, sys.executable)("-P", "-m", "shardwise", *arguments)
-        except SignalException as stop:
-            return 128 + stop.sigval
-        except ChildFailedError as error:
-            return _failure_status({rank: failure.exitcode for rank, failure in error.failures.items()})
-    return 0
+        processes = start_processes("shardwise", sys.executable, words, variables, DefaultLogsSpecs(log_dir=logs))
+        stop = None
+        while True:
+            try:
+                if stop is not None:
+                    processes.close(stop, seconds_to_stop)
+                    return 128 + stop
+                result = processes.wait(period=0.1)
+                break
+            except SignalException as error:
+                stop = error.sigval
+    assert result is not None
+    return _failure_status({rank: each.exitcode for rank, each in result.failures.items()}) if result.failures else 0
 
 
 def _failure_status(codes: dict[int, int]) -> int:

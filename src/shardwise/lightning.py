@@ -6,7 +6,7 @@ Both take launching, ranks and collectives from Lightning's DDP strategies, and 
 import io
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import lightning
@@ -26,7 +26,9 @@ from torch.optim import Optimizer
 import shardwise
 from shardwise._adapters import Sharder, is_sharded, warn_if_untested
 from shardwise._torch import tree_flatten, tree_map_only
+from shardwise.checkpoint.format.manifest import checksum
 from shardwise.checkpoint.format.reader import Reader, is_checkpoint
+from shardwise.checkpoint.storage import open_folder
 from shardwise.errors import UsageError
 
 __all__ = ["ShardwiseFabricStrategy", "ShardwiseStrategy"]
@@ -120,7 +122,21 @@ class ShardwiseStrategy(DDPStrategy):
         # Hyperparameters and callbacks may hold any object, so they are pickled as Lightning would.
         torch.save(rest if self.is_global_zero else None, pickled := io.BytesIO())
         state["lightning"] = torch.frombuffer(pickled.getbuffer(), dtype=torch.uint8)
-        shardwise.save(self.broadcast(filepath), state)
+        self._save_whole_or_not_at_all(self.broadcast(filepath), state)
+
+    def _save_whole_or_not_at_all(self, path: _PATH, state: dict[str, Any]) -> None:
+        """Lightning resumes from the newest name, without looking inside. So a new folder gets its name last."""
+        folder = open_folder(path)
+        if not folder.local or self.broadcast(os.path.lexists(folder.location)):
+            shardwise.save(path, state)
+            return
+        parent, name = os.path.split(folder.location)
+        draft = os.path.join(parent, f".shardwise-{checksum(os.fsencode(name))}.unfinished")
+        shardwise.save(draft, state)
+        if self.local_rank == 0:  # Hosts may have disks of their own.
+            with suppress(FileNotFoundError):
+                os.rename(draft, folder.location)
+        self.barrier()
 
     def load_checkpoint(self, checkpoint_path: _PATH, weights_only: bool | None = None) -> dict[str, Any]:
         self._optimizers_at = None

@@ -8,7 +8,6 @@ import copy
 import dataclasses
 import itertools
 import math
-import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -20,6 +19,7 @@ import xxhash
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
 from shardwise.comm import device as devices
+from shardwise.comm import launcher
 from shardwise.comm.mesh_option import MeshLike, data_ranks
 from shardwise.containers import parts_of, rebuilt
 from shardwise.errors import UsageError
@@ -214,7 +214,7 @@ def _length_of(dataset: Any) -> int | None:
 def _data_rank(mesh: MeshLike) -> tuple[int, int]:
     """This rank's place among the ranks that see different data, and their number."""
     if not dist.is_initialized():  # `shard` will start the process group later, from the same variables.
-        return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+        return launcher.rank_and_world()
     ranks = data_ranks(None if mesh == "hybrid" else mesh).ranks
     return ranks.index(dist.get_rank()), len(ranks)
 

@@ -1,11 +1,13 @@
 """Hugging Face's `Trainer`, with the model sharded.
 
 A checkpoint folder is the stock one, which `from_pretrained` opens, except that the optimizer and the scheduler lie
-in a Shardwise checkpoint inside it. So the stock code loads the weights, at any world size.
+in a Shardwise checkpoint inside it.
 """
 
 import os
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,14 +16,24 @@ import torch.distributed as dist
 import transformers
 from torch import nn
 from transformers.trainer import TRAINING_ARGS_NAME
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 import shardwise
 from shardwise._adapters import OPTIONS, Sharder, is_shard, warn_if_untested
+from shardwise.checkpoint.interop.export import export_model
+from shardwise.checkpoint.interop.hub_classes import plain_copy
+from shardwise.checkpoint.interop.pretrained import load_weights
+from shardwise.checkpoint.ranks import group_for, on_first_rank
+from shardwise.checkpoint.storage import open_folder
+from shardwise.checkpoint.storage.claim import Claim
+from shardwise.comm import launcher
 from shardwise.errors import UsageError
 
 __all__ = ["ShardwiseTrainer", "ShardwiseTrainerMixin"]
 
 warn_if_untested("transformers", transformers.__version__, oldest="5.27", newest="5.27")
+launcher.is_launched()  # Under srun or mpirun, `TrainingArguments` needs the variables that this sets.
 
 _OPTIMIZER_FOLDER = "sharded-optimizer"
 
@@ -38,8 +50,12 @@ class ShardwiseTrainerMixin(_Trainer):  # type: ignore[misc]
     to the trainer. The model is sharded when the trainer is made.
     """
 
+    model: Any
+    model_wrapped: Any
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._sharder = Sharder({name: kwargs.pop(name) for name in OPTIONS if name in kwargs})
+        self._claims: dict[str, Claim] = {}
         super().__init__(*args, **kwargs)
         self._shard(self.model)
 
@@ -85,13 +101,27 @@ class ShardwiseTrainerMixin(_Trainer):  # type: ignore[misc]
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Write a folder that `from_pretrained` opens. Every rank calls this."""
         output_dir = self.args.output_dir if output_dir is None else output_dir
-        if any(config.is_prompt_learning for config in getattr(self.model, "peft_config", {}).values()):
-            # peft computes what it stores for these, which `export` cannot do.
-            state = shardwise.full_state_dict(self.model, rank0_only=True)
-            if self.args.should_save:
-                self.model.save_pretrained(output_dir, state_dict=state)
+        self._claim(output_dir)
+        if self._inherits_own("save_model"):
+            with self._whole_on_first_rank():
+                super().save_model(output_dir, _internal_call)
+            return
+        if self._inherits_own("_save") or type(self)._save is not ShardwiseTrainerMixin._save:
+            with self._whole_on_first_rank():
+                if self.args.should_save:
+                    self._save(output_dir)
         else:
-            shardwise.export(self.model, output_dir)
+            self._export(output_dir)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _save(self, *args: Any, **kwargs: Any) -> None:
+        if self.args.should_save:  # The other ranks have no whole model.
+            super()._save(*args, **kwargs)
+
+    def _export(self, output_dir: str) -> None:
+        """What the stock `_save` writes, a tensor at a time."""
+        export_model(self.model, output_dir, ask_class=False)
         if self.args.should_save:
             processor = self.processing_class
             if processor is None:
@@ -100,12 +130,52 @@ class ShardwiseTrainerMixin(_Trainer):  # type: ignore[misc]
                 processor.save_pretrained(output_dir)
             torch.save(self.args, os.path.join(output_dir, TRAINING_ARGS_NAME))
         self.accelerator.wait_for_everyone()
-        if self.args.push_to_hub and not _internal_call:
-            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+    def _inherits_own(self, method: str) -> bool:
+        """Whether a class between this one and `Trainer` has code of its own for it."""
+        return getattr(super(), method).__func__ is not getattr(transformers.Trainer, method)
+
+    @contextmanager
+    def _whole_on_first_rank(self) -> Iterator[None]:
+        model, wrapped = self.model, self.model_wrapped
+        if (whole := plain_copy(model, keep=self.args.should_save)) is not None:
+            self.model = self.model_wrapped = whole
+        try:
+            yield
+        finally:
+            self.model, self.model_wrapped = model, wrapped
+        self.accelerator.wait_for_everyone()
+
+    def _claim(self, folder: str) -> None:
+        """A checkpoint's folder is the run's, where the trainer will go on to delete older ones."""
+        run = os.path.dirname(folder) if os.path.basename(folder).startswith(f"{PREFIX_CHECKPOINT_DIR}-") else None
+        if run and self.is_in_train:
+            claim = self._claims.setdefault(run, Claim(open_folder(run)))
+            with group_for({"model": self.model}) as group:
+                on_first_rank(group, f"saving to {folder}", claim.take)
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().train(*args, **kwargs)
+        finally:
+            while self._claims:
+                self._claims.popitem()[1].release()
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
         self._shard(self.model)
-        super()._load_from_checkpoint(resume_from_checkpoint, model)
+        if self._inherits_own("_load_from_checkpoint") or not self._load_weights(resume_from_checkpoint):
+            super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
+
+    def _load_best_model(self) -> None:
+        if self._inherits_own("_load_best_model") or not self._load_weights(self.state.best_model_checkpoint):
+            super()._load_best_model()
+
+    def _load_weights(self, folder: str) -> bool:
+        """The stock code skips weights that are stored under other names than the model's. Adapters are left to it."""
+        found = any(os.path.isfile(os.path.join(folder, name)) for name in (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME))
+        if found:
+            load_weights(self.model, os.fspath(folder))
+        return found
 
     def _optimizer_state(self) -> dict[str, Any]:
         return {

@@ -1,5 +1,6 @@
 """The strategies on several ranks against Lightning's own in one process, with the same examples in a step."""
 
+import os
 import pickle
 from fractions import Fraction
 
@@ -13,9 +14,10 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import shardwise
+from shardwise.checkpoint.save import Job
 from shardwise.errors import UsageError
 from shardwise.lightning import ShardwiseFabricStrategy, ShardwiseStrategy
-from tests.ranks import run_ranks
+from tests.ranks import rank_outcomes, run_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
 
@@ -265,3 +267,24 @@ def test_fabric_filters_and_loads_without_a_state(tmp_path):
 def test_an_unknown_option_is_refused_at_once(cls):
     with pytest.raises(UsageError, match=r"auto_wrap_policy= is not a sharding option.*stage, units"):
         cls(auto_wrap_policy=None)
+
+
+@pytest.mark.slow
+def test_a_save_that_is_killed_leaves_nothing_that_lightning_would_resume_from(tmp_path):
+    def killed(rank):
+        trainer = trainer_for(2, ShardwiseStrategy(), tmp_path / "other", max_epochs=1)
+        trainer.fit(Regressor(), batches(2), batches(2, 12))
+        trainer.save_checkpoint(tmp_path / "hpc_ckpt_1.ckpt")
+        Job._commit = lambda *_: os._exit(1)
+        trainer.save_checkpoint(tmp_path / "hpc_ckpt_2.ckpt")
+
+    def requeued(rank):
+        trainer = trainer_for(2, ShardwiseStrategy(), tmp_path / "other", max_epochs=2, default_root_dir=tmp_path)
+        trainer.fit(Regressor(), batches(2), batches(2, 12), ckpt_path="hpc")
+        trainer.save_checkpoint(tmp_path / "hpc_ckpt_2.ckpt")
+        return os.path.basename(trainer.ckpt_path)
+
+    assert not any(outcome.returned for outcome in rank_outcomes(killed, 2))
+    assert len(os.listdir(tmp_path)) == 3
+    assert run_ranks(requeued, 2) == ["hpc_ckpt_1.ckpt"] * 2
+    assert sorted(os.listdir(tmp_path)) == ["hpc_ckpt_1.ckpt", "hpc_ckpt_2.ckpt", "other"]

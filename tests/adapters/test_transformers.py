@@ -1,5 +1,8 @@
 """`ShardwiseTrainer` on several ranks against the stock trainer in one process, with the same examples in a step."""
 
+import fcntl
+import os
+import shutil
 import warnings
 
 import peft
@@ -223,3 +226,47 @@ def test_settings_that_cannot_work_are_refused(tmp_path):
     run_ranks(job, 2)
     with pytest.raises(UsageError, match="list ShardwiseTrainerMixin first"):
         type("Backwards", (transformers.Seq2SeqTrainer, ShardwiseTrainerMixin), {})
+
+
+def mixtral():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.MixtralConfig(vocab_size=31, num_key_value_heads=2, num_local_experts=3, **sizes)
+    return transformers.MixtralForCausalLM(config)
+
+
+def test_experts_resume_whichever_keys_their_checkpoint_has(tmp_path):
+    expected = train(transformers.Trainer, mixtral(), tmp_path / "stock")["weights"]
+    shutil.copytree(tmp_path / "stock/checkpoint-4", tmp_path / "fused")
+    stored = transformers.MixtralForCausalLM.from_pretrained(tmp_path / "fused")
+    stored.save_pretrained(tmp_path / "fused", save_original_format=False)
+
+    def job(rank):
+        starts = ["stock/checkpoint-2", "own/checkpoint-4", "fused"]
+        return [
+            train(ShardwiseTrainer, mixtral(), tmp_path / "own", 2, tmp_path / start)["weights"] for start in starts
+        ]
+
+    assert_close(run_ranks(job, 2)[1], [expected] * 3, **TOLERANCE)
+
+
+class SavesInItsOwnWay(transformers.Trainer):
+    def save_model(self, output_dir=None, _internal_call=False):
+        if self.args.should_save:
+            self.model.save_pretrained(f"{output_dir}/inner")
+
+
+def test_a_subclass_saves_with_its_own_code_and_a_busy_folder_is_refused(tmp_path):
+    def job(rank):
+        trainer = make(type("Own", (ShardwiseTrainerMixin, SavesInItsOwnWay), {}), llama(), tmp_path, 2, max_steps=2)
+        trainer.train()
+        (tmp_path / "busy").mkdir(exist_ok=True)
+        if rank == 1:
+            fcntl.flock(os.open(tmp_path / "busy", os.O_RDONLY), fcntl.LOCK_EX)
+        with pytest.raises(shardwise.ShardwiseError, match="another job is writing"):
+            make(ShardwiseTrainer, llama(), tmp_path / "busy", 2).train()
+        return shardwise.full_state_dict(trainer.model)
+
+    trained = run_ranks(job, 2)[1]
+    assert_close(transformers.LlamaForCausalLM.from_pretrained(tmp_path / "checkpoint-2/inner").state_dict(), trained)
+    assert not os.listdir(tmp_path / "busy")

@@ -102,6 +102,16 @@ def test_to_and_from_pytorchs_format(tmp_path, run):
     run("verify", tmp_path / "back")
 
 
+def test_torchtitans_top_level_weights_are_the_model(tmp_path, run):
+    saved = trained()
+    weights, optimizer = get_state_dict(saved["model"], saved["optimizer"])
+    dcp.save({**weights, "optimizer": optimizer, "train_state": {"step": 3}}, checkpoint_id=tmp_path / "titan")
+    run("convert", tmp_path / "titan", tmp_path / "ours")
+    run("export", tmp_path / "ours", tmp_path / "exported")
+    tensors = {key: value for key, value in weights.items() if isinstance(value, torch.Tensor)}
+    assert_same(load_file(tmp_path / "exported/model.safetensors"), tensors)
+
+
 def test_what_pytorchs_format_cannot_hold_is_named(tmp_path, run):
     shardwise.save(tmp_path / "ours", {"scheduler": {"milestones": {3: 1}}, "scaler": {}})
     with pytest.warns(UserWarning, match="as in scheduler/milestones, scaler"):

@@ -8,9 +8,10 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load, load_file
+from torch.testing import assert_close
 
 import shardwise
-from shardwise.checkpoint.interop import export
+from shardwise.checkpoint.interop import bundles, hub_folder
 from shardwise.checkpoint.storage import open_folder
 from shardwise.checkpoint.storage.local import LocalFolder
 from shardwise.cli import main
@@ -49,7 +50,10 @@ def test_from_pretrained_opens_a_live_model_and_its_checkpoint(tmp_path, build):
     shardwise.export(model, tmp_path / "live")
     shardwise.save(tmp_path / "saved", {"policy": model})
     assert main(["export", str(tmp_path / "saved"), str(tmp_path / "tool")]) == 0
+    model.save_pretrained(tmp_path / "stock")
     for folder in ("live", "tool"):
+        assert_close(*(load_file(tmp_path / each / "model.safetensors") for each in (folder, "stock")), rtol=0, atol=0)
+        assert len({(tmp_path / each / "config.json").read_text() for each in (folder, "stock")}) == 1
         again = opened(tmp_path / folder, type(model))
         assert_same(again.state_dict(), model.state_dict())
         assert again.generation_config.max_new_tokens == 77
@@ -57,6 +61,17 @@ def test_from_pretrained_opens_a_live_model_and_its_checkpoint(tmp_path, build):
         assert ("lm_head.weight" in load_file(tmp_path / folder / "model.safetensors")) == (build is mixtral)
     assert main(["export", str(tmp_path / "saved"), str(tmp_path / "tool"), "--dtype", "bf16"]) == 0
     assert_same(opened(tmp_path / "tool", type(model)).state_dict(), model.bfloat16().state_dict())
+
+
+def test_a_checkpoint_that_does_not_list_its_conversions_gets_the_usual_ones(tmp_path, monkeypatch):
+    """As those of the first release."""
+    monkeypatch.setattr(
+        bundles, "asdict", lambda bundle: {"weights": bundle.weights, "texts": bundle.texts, "adapter": None}
+    )
+    shardwise.save(tmp_path / "saved", {"model": (model := mixtral())})
+    model.save_pretrained(tmp_path / "stock")
+    assert main(["export", str(tmp_path / "saved"), str(tmp_path / "tool")]) == 0
+    assert_close(*(load_file(tmp_path / each / "model.safetensors") for each in ("tool", "stock")), rtol=0, atol=0)
 
 
 def test_a_large_model_is_split_and_an_export_is_replaced_in_one_step(tmp_path, monkeypatch):
@@ -75,7 +90,7 @@ def test_a_large_model_is_split_and_an_export_is_replaced_in_one_step(tmp_path, 
             return call
 
         with monkeypatch.context() as patch:
-            patch.setattr(export, "FILE_BYTES", limit)
+            patch.setattr(hub_folder, "FILE_BYTES", limit)
             for name in ("stream", "delete"):
                 patch.setattr(LocalFolder, name, watched(getattr(LocalFolder, name)))
             shardwise.export(new, tmp_path)

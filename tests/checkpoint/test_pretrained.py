@@ -1,6 +1,7 @@
 import json
 import warnings
 
+import huggingface_hub
 import peft
 import pytest
 import torch
@@ -9,8 +10,10 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import shardwise
+from shardwise.checkpoint.errors import MismatchError
 from shardwise.checkpoint.interop.pretrained import open_weights
 from tests.ranks import run_ranks
+from tests.train import tiny
 
 TOKENS = torch.arange(10).view(2, 5)
 SIZES = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 50}
@@ -106,16 +109,75 @@ def test_files_checkpoints_and_missing_weights(tmp_path):
                 torch.testing.assert_close(shardwise.full_state_dict(model), state, rtol=0, atol=0)
         with shardwise.deferred_init():
             model = small()
-        with warnings.catch_warnings(record=True, action="always") as caught:
+        with pytest.raises(MismatchError, match=r"missing from the checkpoint: 2\.weight; only in the checkpoint: x"):
             shardwise.shard(model, weights=tmp_path / "most.safetensors")
-        return shardwise.full_state_dict(model), [str(warning.message) for warning in caught]
 
-    (first, said), (second, unsaid) = run_ranks(job, 2)
-    torch.testing.assert_close(first, second)
-    assert torch.equal(first["0.weight"], state["0.weight"])
-    assert 0 < first["2.weight"].abs().min() <= first["2.weight"].abs().max() <= 5**-0.5
-    assert "missing from the checkpoint: 2.weight; only in the checkpoint: x" in said[0]
-    assert not unsaid
+    run_ranks(job, 2)
+
+
+class WithHead(nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.model, self.head = transformers.AutoModel.from_config(config, dtype=torch.float32), nn.Linear(16, 1)
+
+
+def test_a_new_head_is_taken_with_a_warning_as_from_pretrained_does(tmp_path):
+    several_files_in_bf16(tmp_path)
+    config, stored = transformers.AutoConfig.from_pretrained(tmp_path), CAUSAL.from_pretrained(tmp_path)
+
+    def job(rank):
+        results = []
+        for build in (transformers.LlamaForSequenceClassification, WithHead):
+            with shardwise.deferred_init():
+                model = build(config)
+            with warnings.catch_warnings(record=True, action="always") as caught:
+                shardwise.shard(model, weights=tmp_path)
+            results.append((shardwise.full_state_dict(model), [str(warning.message) for warning in caught]))
+        return results
+
+    for head, (first, said), (second, unsaid) in zip(("score", "head"), *run_ranks(job, 2), strict=True):
+        torch.testing.assert_close(first, second)
+        assert torch.equal(first["model.embed_tokens.weight"], stored.lm_head.weight.float())
+        assert first[f"{head}.weight"].abs().min() > 0
+        assert f"missing from the checkpoint: {head}.weight" in said[0] and not unsaid
+
+
+def test_a_class_that_loads_in_its_own_way_is_not_guessed_at(tmp_path):
+    class Own(transformers.LlamaForSequenceClassification):
+        @classmethod
+        def from_pretrained(cls, path):
+            raise NotImplementedError
+
+    several_files_in_bf16(tmp_path)
+    model = Own(transformers.AutoConfig.from_pretrained(tmp_path))
+    with pytest.raises(MismatchError, match=r"score\.weight"), open_weights(tmp_path, model, warn=True):
+        pass
+
+
+def test_a_revision_pins_every_file(tmp_path, monkeypatch):
+    """The hub's cache, as downloads leave it."""
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    commits = tiny.save_to_hub_cache(tmp_path, "team/llama", ["main", "v1"])
+    for suffix, branch in [("", "main"), ("@v1", "v1"), (f"@{commits['v1'].name}", "v1")]:
+        model = deferred(CAUSAL, commits[branch])
+        with open_weights("team/llama" + suffix, model, warn=True) as sources:
+            assert torch.equal(
+                sources[model.lm_head.weight].whole(), CAUSAL.from_pretrained(commits[branch]).lm_head.weight
+            )
+    with pytest.raises(shardwise.ShardwiseError, match="hub gave no"), open_weights("team/llama@v2", model, warn=True):
+        pass
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fnuz, torch.float8_e5m2fnuz, torch.float8_e8m0fnu])
+def test_every_fp8_type_of_safetensors_is_read_and_written(tmp_path, dtype):
+    model = nn.Module()
+    model.register_buffer("codes", torch.tensor([0.5, 2.0]).to(dtype))
+    save_file(model.state_dict(), tmp_path / "model.safetensors")
+    with open_weights(tmp_path, model, warn=True) as sources:
+        assert sources[model.codes].whole(torch.float32).tolist() == [0.5, 2.0]
+    shardwise.export(model, tmp_path)
+    assert load_file(tmp_path / "model.safetensors")["codes"].dtype == dtype
 
 
 def safetensors_bytes(header, data=b""):

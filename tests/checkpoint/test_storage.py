@@ -2,7 +2,10 @@ import os
 import re
 import socket
 import threading
+import time
+from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +14,9 @@ import shardwise
 from shardwise.checkpoint.errors import CheckpointError, DamagedError
 from shardwise.checkpoint.format.manifest import NAME
 from shardwise.checkpoint.format.reader import Reader
+from shardwise.checkpoint.interop import hub_folder
+from shardwise.checkpoint.interop.pretrained import open_weights
+from shardwise.checkpoint.storage import folder as folders
 from shardwise.checkpoint.storage import open_folder, remote
 from shardwise.errors import UsageError
 from tests.checkpoint.common import assert_same, contents, data_files, flip, trained
@@ -46,7 +52,34 @@ def test_s3_like_services_have_their_own_endpoint_and_profile(s3, s3_endpoint, s
     monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "keys"))
     monkeypatch.setenv(f"{scheme.upper()}_ENDPOINT_URL", s3_endpoint)
     monkeypatch.setenv(f"{scheme.upper()}_PROFILE", "mine")
+    monkeypatch.setenv("AWS_DEFAULT_REGION", "eu-west-1")
+    assert (open_folder(url)._fs.s3.meta.region_name == "auto") == (scheme == "r2")
     round_trip(url)
+
+
+def test_a_missing_bucket_is_not_an_empty_folder(s3):
+    assert shardwise.Checkpoints(s3).resume({}) is None
+    for url in ("s3://no-such-bucket/run", "s3://no-such-bucket"):
+        with pytest.raises(CheckpointError, match="there is no bucket named no-such-bucket"):
+            shardwise.Checkpoints(url).resume({})
+
+
+def test_objects_are_deleted_side_by_side_and_a_failure_is_reported(s3, monkeypatch):
+    folder, names, together = open_folder(s3), ["a", "b", "c", "kept"], threading.Barrier(4, timeout=30)
+    for name in names:
+        folder.write(name, b"")
+    remove = folder._fs.rm_file
+
+    def remove_together(key):
+        together.wait()
+        if key.endswith("kept"):
+            raise PermissionError("locked")
+        remove(key)
+
+    monkeypatch.setattr(folder._fs, "rm_file", remove_together)
+    with pytest.raises(CheckpointError, match=r"could not delete .*/kept"):
+        folder.delete(names)
+    assert folder.names() == ["kept"]
 
 
 def test_s3_lists_past_a_thousand_keys(s3, s3_client):
@@ -93,6 +126,8 @@ def test_gcs(monkeypatch):
     server.start()
     try:
         round_trip("gs://bucket/run")
+        with pytest.raises(CheckpointError, match="no bucket named typo"):
+            shardwise.Checkpoints("gs://typo/run").steps()
     finally:
         server.stop()
 
@@ -105,13 +140,20 @@ def test_other_fsspec_file_systems_and_file_urls(tmp_path):
 
 @pytest.fixture
 def web(tmp_path):
-    """Serves `tmp_path`. `faults` are the statuses of the next answers; "cut" ends one early."""
+    """Serves `tmp_path`. `faults` are the statuses of the next answers; "cut" ends one early; a dict is a 429's header."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            fault, file = server.faults.pop(0) if server.faults else None, tmp_path / self.path[1:]
+            name, _, query = self.path[1:].partition("?")
+            fault, file = server.faults.pop(0) if server.faults else None, tmp_path / name
+            if isinstance(fault, dict):
+                self.send_response(429)
+                self.send_header(*fault.popitem())
+                return self.end_headers()
+            if query != server.query:
+                return self.send_error(403)
             if fault not in (None, "cut") or not file.exists():
-                return self.send_error(fault or 404)
+                return self.send_error(fault or server.absent)
             data, asked = file.read_bytes(), re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
             if ranged := asked and server.ranges:
                 data = data[int(asked[1]) : int(asked[2]) + 1]
@@ -125,7 +167,7 @@ def web(tmp_path):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.faults, server.ranges, server.sent = [], True, 0
+        server.faults, server.ranges, server.sent, server.query, server.absent = [], True, 0, "", 404
         server.url, server.handle_error = f"http://127.0.0.1:{server.server_port}", lambda *arguments: None
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
@@ -160,3 +202,38 @@ def test_http_tells_an_outage_from_damage_and_is_read_only(web, tmp_path):
             shardwise.load(url, trained())
     with pytest.raises(UsageError, match="read-only"):
         shardwise.save(web.url, {})
+
+
+@pytest.mark.parametrize(("query", "absent"), [("", 403), ("signature=a%2Fb/c&x=1", 404)])
+def test_weights_are_found_behind_a_query_or_a_403(web, tmp_path, monkeypatch, query, absent):
+    model = torch.nn.Linear(20, 20)
+    shardwise.export(model, tmp_path / "one")
+    shardwise.save(tmp_path / "saved", {"model": model})
+    monkeypatch.setattr(hub_folder, "FILE_BYTES", 100)
+    shardwise.export(model, tmp_path / "parts")
+    web.query, web.absent = query, absent
+    for path in (
+        "one",
+        "one/model.safetensors",
+        "parts/",
+        "parts/model.safetensors.index.json",
+        "saved",
+        f"saved/{NAME}",
+    ):
+        with open_weights(f"{web.url}/{path}{'?' * bool(query)}{query}", model, warn=True) as sources:
+            assert torch.equal(sources[model.weight].whole(), model.weight)
+    with pytest.raises(CheckpointError, match="403") as error, open_weights(f"{web.url}/one?secret", model, warn=True):
+        pass
+    assert "secret" not in str(error.value)
+
+
+def test_a_rate_limit_is_waited_out_unless_it_is_too_long(web, tmp_path, monkeypatch):
+    (tmp_path / "file").write_text("x")
+    pauses, now = [], float(int(time.time()))
+    monkeypatch.setattr(folders, "time", SimpleNamespace(sleep=pauses.append, time=lambda: now))
+    web.faults = [{"Retry-After": value} for value in [*["20"] * 6, formatdate(now + 45, usegmt=True), "soon"]]
+    assert open_folder(web.url).read("file") == b"x"
+    assert list(map(round, pauses)) == [*[20] * 6, 45, 0]
+    web.faults = [{"Retry-After": "86400"}]
+    with pytest.raises(CheckpointError, match="pause of 86400 s"):
+        open_folder(web.url).read("file")

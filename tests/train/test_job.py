@@ -11,6 +11,7 @@ from pathlib import Path
 
 import datasets
 import fsspec
+import huggingface_hub
 import peft
 import pytest
 import torch
@@ -181,9 +182,24 @@ def test_a_second_job_in_the_folder_and_ranks_with_different_data_are_refused_on
     outcomes = run_ranks(lambda rank: [train(command()), train(command(f"--data {files['dev']}" * rank))], 2)
     os.close(descriptor)
     for (_, busy), (_, different) in outcomes:
-        assert "error: another job is training in" in busy
+        assert "error: another job is writing to" in busy
         assert "error: --data is not the same on rank 1 as on rank 0" in different
     assert not contents(tmp_path / "run")
+
+
+def test_a_run_keeps_to_one_revision_of_a_hub_model(command, tmp_path):
+    commits = tiny.save_to_hub_cache(tmp_path / "hub", "team/llama", ["main", "v1"])
+
+    def job(_):
+        huggingface_hub.constants.HF_HUB_OFFLINE, huggingface_hub.constants.HF_HUB_CACHE = True, str(tmp_path / "hub")
+        flags = ["--revision v1 --steps 1", "--steps 2", f"--revision {commits['v1'].name} --steps 2"]
+        train(command(f"--model {commits['v1']} --steps 2", output="local"))
+        return [train(command(f"--model team/llama {each}")) for each in flags]
+
+    [(first, moved, pinned)] = run_ranks(job, 1)
+    assert (first[0], moved[0], pinned[0]) == (0, 1, 0), (first, moved, pinned)
+    assert f"another revision of the model (--revision {commits['v1'].name} continues it)" in moved[1]
+    assert losses(tmp_path / "run") == losses(tmp_path / "local")
 
 
 def test_a_damaged_checkpoint_is_passed_over_with_a_warning(command, tmp_path):

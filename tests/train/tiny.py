@@ -29,6 +29,17 @@ def _save(folder, kind, config, seed, dtype):
     return str(folder)
 
 
+def save_to_hub_cache(cache, name, branches):
+    """Another Llama for each branch, as downloads leave them. Returns their folders, named for the commits."""
+    repository = Path(cache, "models--" + name.replace("/", "--"))
+    (repository / "refs").mkdir(parents=True)
+    folders = {branch: repository / "snapshots" / (str(seed) * 40) for seed, branch in enumerate(branches, 1)}
+    for seed, (branch, folder) in enumerate(folders.items()):
+        save_llama(folder, seed=seed)
+        (repository / "refs" / branch).write_text(folder.name)
+    return folders
+
+
 def save_pairs(path, count, *, seed=0):
     """Targets differ in length, so that a mean of ranks' or micro-batches' means is not the mean over tokens."""
     draw = random.Random(seed)

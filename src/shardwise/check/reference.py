@@ -23,7 +23,7 @@ from shardwise.comm.start import start_process_group
 from shardwise.engine.init.deferred import DeferredTensor, become
 from shardwise.planning.casting import ArgumentHooks, cast_arguments, cast_results, choose_casts
 from shardwise.planning.inputs import move_arguments
-from shardwise.planning.precision import compute_dtype, exempt_parameters, resolve_precision
+from shardwise.planning.precision import compute_dtype, exempt_parameters, kept_in_fp32, resolve_precision
 from shardwise.planning.units import partition
 
 
@@ -105,9 +105,10 @@ def _average_closure(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[s
 
 
 def _place_buffers(model: nn.Module, device: torch.device, dtype: torch.dtype | None) -> None:
+    kept = kept_in_fp32(model, dtype)
     for module in model.modules():
         for buffer in module.buffers(recurse=False):
-            cast = buffer.is_floating_point() and not _torch.is_batch_norm(module)
+            cast = buffer.is_floating_point() and buffer not in kept and not _torch.is_batch_norm(module)
             buffer.data = buffer.data.to(device, dtype if cast else None)
 
 

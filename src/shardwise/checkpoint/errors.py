@@ -9,6 +9,10 @@ class CheckpointError(ShardwiseError):
     """A checkpoint could not be written or read."""
 
 
+class DeniedError(CheckpointError):
+    """The store refused access."""
+
+
 class DamagedError(CheckpointError):
     """The stored bytes are not the ones that were saved."""
 

@@ -44,6 +44,11 @@ def group_for(state: Any) -> AbstractContextManager[RankGroup]:
     return RankGroup.join(ranks_of(state))
 
 
+def is_whole_job(peers: Peers) -> bool:
+    """If not, the job's other ranks may be writing to the same folder, and are no rivals for it."""
+    return not dist.is_initialized() or peers.size == dist.get_world_size()
+
+
 def ranks_of(state: Any) -> tuple[int, ...] | None:
     entries = find_entries(state).values()
     spans = {ranks for entry in entries if kind_of(entry) == "model" and (ranks := stage_ranks(entry))}

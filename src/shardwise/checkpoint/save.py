@@ -11,12 +11,10 @@ import os
 import warnings
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from contextlib import suppress
-from dataclasses import asdict, dataclass
+from contextlib import nullcontext, suppress
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any
-
-import torch.distributed as dist
 
 from shardwise import _torch
 from shardwise.checkpoint import background
@@ -27,9 +25,10 @@ from shardwise.checkpoint.format.reader import Reader
 from shardwise.checkpoint.format.tensorfile import Payload, write_pieces
 from shardwise.checkpoint.format.values import Json
 from shardwise.checkpoint.merge import agree
-from shardwise.checkpoint.ranks import Peers, group_for, on_every_rank
+from shardwise.checkpoint.ranks import Peers, group_for, is_whole_job, on_every_rank
 from shardwise.checkpoint.snapshot import take_snapshot
 from shardwise.checkpoint.storage import Folder, Location, open_folder
+from shardwise.checkpoint.storage.claim import Claim
 from shardwise.comm.control.activity import name_ranks
 from shardwise.comm.group import RankGroup
 from shardwise.errors import ShardwiseError
@@ -49,7 +48,10 @@ def save(path: Location, state: Mapping[str, Any], *, wait: bool = True) -> Futu
     return save_then(path, state, wait, None)
 
 
-def save_then(path: Location, state: Mapping[str, Any], wait: bool, after: AfterCommit | None) -> Future[None] | None:
+def save_then(
+    path: Location, state: Mapping[str, Any], wait: bool, after: AfterCommit | None, claim: Claim | None = None
+) -> Future[None] | None:
+    """`claim` is on a folder around `path`, and stays held."""
     check_state(state)
     folder = open_folder(path)
     doing = f"saving a checkpoint to {os.fspath(path).rstrip('/')}{'' if wait else ' in the background'}"
@@ -59,7 +61,10 @@ def save_then(path: Location, state: Mapping[str, Any], wait: bool, after: After
         snapshot = take_snapshot(group, doing, state)
 
         def write(peers: Peers) -> None:
-            Job(folder, doing, *agree(peers, doing, snapshot), after, shared).run(peers)
+            with nullcontext(claim) if claim else Claim(folder) as held:
+                confirm = held.take if peers.rank == 0 and not shared else lambda: None
+                on_every_rank(peers, doing, confirm)
+                Job(folder, doing, *agree(peers, doing, snapshot), after, shared, confirm).run(peers)
 
         if wait:
             write(group)
@@ -70,7 +75,7 @@ def save_then(path: Location, state: Mapping[str, Any], wait: bool, after: After
 
 def _may_be_shared(group: RankGroup, folder: Folder) -> bool:
     """Whether the job has other ranks, which may be saving here too. If some have done so, warn."""
-    if not dist.is_initialized() or group.size == dist.get_world_size():
+    if is_whole_job(group):
         return False
     if group.rank == 0:
         key, mine = f"shardwise/saved/{checksum(os.fsencode(folder.location))}", name_ranks(group.ranks)
@@ -94,6 +99,7 @@ class Job:
     payloads: list[Payload]
     after: AfterCommit | None = None
     shared: bool = False  # Files that look like leftovers may be those of another group's save.
+    confirm_claim: Callable[[], None] = field(default=lambda: None)
     keeper: bool = False  # This rank looks after its disk.
     _receipt: Json = None  # where this rank's pieces lie in its file
     _replaced: frozenset[str] = frozenset()
@@ -128,6 +134,7 @@ class Job:
 
     def _find_role(self, files: list[Json], rank: int) -> bool:
         """Where hosts have disks of their own, the lowest rank on each keeps a manifest there."""
+        self.confirm_claim()  # Another job may have taken the folder while this one was held up.
         self.manifest.files = [File(**file) for file in files]
         earlier = self.manifest.files[:rank]
         self.keeper = not earlier or (self.folder.local and not any(self.folder.exists(f.name) for f in earlier))

@@ -17,13 +17,17 @@ from shardwise.checkpoint.load import load_with
 from shardwise.checkpoint.ranks import Peers, group_for, on_every_rank, on_first_rank
 from shardwise.checkpoint.save import Job, save_then
 from shardwise.checkpoint.storage import Location, open_folder
+from shardwise.checkpoint.storage.claim import Claim
 from shardwise.errors import UsageError
 
 _STEP_NAME = re.compile(r"step-(\d{8}|[1-9]\d{8,})", re.ASCII)
 
 
 class Checkpoints:
-    """Numbered checkpoints under `root`, a local path or a URL, of which the newest `keep` are kept (None: all)."""
+    """Numbered checkpoints under `root`, a local path or a URL, of which the newest `keep` are kept (None: all).
+
+    From its first save on, and for as long as this object lives, another job that would save there is refused.
+    """
 
     def __init__(self, root: Location, keep: int | None = 3) -> None:
         if keep is not None and (type(keep) is not int or keep < 1):
@@ -32,6 +36,7 @@ class Checkpoints:
         self._root = os.fspath(root).rstrip("/")
         self._keep = keep
         self._damaged: set[int] = set()
+        self._claim = Claim(self._folder)
 
     def __repr__(self) -> str:
         return f"Checkpoints({self._root!r}, keep={self._keep})"
@@ -47,7 +52,7 @@ class Checkpoints:
 
     def save(self, step: int, state: Mapping[str, Any], *, wait: bool = True) -> Future[None] | None:
         """Save as `shardwise.save` does. Then, and only if that succeeded, delete what is no longer to be kept."""
-        return save_then(self.path(step), state, wait, partial(self._prune, step))
+        return save_then(self.path(step), state, wait, partial(self._prune, step), self._claim)
 
     def resume(self, state: MutableMapping[str, Any], *, strict: bool = True) -> int | None:
         """Load the newest sound checkpoint and return its step, or None if there is none. Every rank calls this.

@@ -14,6 +14,7 @@ from shardwise.checkpoint.format.regions import Region
 from shardwise.checkpoint.format.tensorfile import bytes_of
 from shardwise.checkpoint.format.values import Json, dtype_name, encode, escaped, tensor_keys
 from shardwise.checkpoint.interop.bundles import stored_bundles
+from shardwise.checkpoint.interop.hub_classes import base_of, saved_files
 from shardwise.checkpoint.ranks import on_every_rank
 from shardwise.checkpoint.shards import check_storable, identity, is_distributed, local_part, shards_of
 from shardwise.comm.group import RankGroup
@@ -134,7 +135,8 @@ class _Survey:
 
     def _model(self, path: str, view: ModelView) -> Json:
         entry: Json = {"kind": "model", "type": type(unwrap(view.module)).__name__.removeprefix("FSDP")}
-        if self._first_rank and (bundles := stored_bundles(view)):
+        own = saved_files(base_of(view.module))  # On every rank, in case the class's code waits for the others.
+        if self._first_rank and (bundles := stored_bundles(view, own)):
             entry["export"] = bundles
         return entry | {"state": encode(view.state, path, partial(self._tensor, in_model=True))}
 

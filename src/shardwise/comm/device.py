@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from shardwise.comm import launcher
 from shardwise.errors import ShardwiseError, UsageError
 
 DeviceLike = torch.device | str | int | None
@@ -46,7 +47,7 @@ def choose_device(asked: DeviceLike, current: torch.device = CPU) -> torch.devic
         raise UsageError(f"device={asked!r} is not available on this machine")
     count = torch.accelerator.device_count()
     if device.index is None:
-        own = int(os.environ.get("LOCAL_RANK", 0)) % count if _taken is None else _taken
+        own = launcher.local_rank() % count if _taken is None else _taken
         return torch.device(device.type, torch.accelerator.current_device_index() or own)
     if device.index >= count:
         raise UsageError(f"{device} is not available on this machine, which has {count} such devices")

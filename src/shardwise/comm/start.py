@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from shardwise.comm import device as devices
-from shardwise.comm import network
+from shardwise.comm import launcher, network
 from shardwise.comm.communicator import uses_gloo
 from shardwise.comm.control.activity import name_ranks
 from shardwise.comm.control.rendezvous import rendezvous
@@ -22,7 +22,7 @@ def start_process_group(device: torch.device) -> None:
         return
     store: dist.Store = dist.HashStore()
     rank, world = 0, 1
-    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+    if launcher.is_launched():
         store, rank, world = next(dist.rendezvous("env://"))
         store, hosts = rendezvous(store, tuple(range(world)), rank, DEFAULT_TIMEOUT, network.host_id())
         network.allow_sockets(world)

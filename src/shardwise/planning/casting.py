@@ -16,15 +16,18 @@ from shardwise import _torch
 from shardwise._torch import tree_map_only
 from shardwise.containers import parts_of
 from shardwise.planning import cast_on_use
+from shardwise.planning.precision import kept_in_fp32
 
 _RESIDUAL_ID = -2  # The same for all blocks, so that one compiled graph serves them.
 
 
 class OnUse(NamedTuple):
     dtype: torch.dtype
+    narrows_residual: bool = True
 
 
-CastTo = torch.dtype | OnUse | Literal["own"]  # A layer's own dtype is looked up at each call: `.to()` may change it.
+# A layer's own dtype is looked up at each call, since `.to()` may change it. "never" switches casting on use off too.
+CastTo = torch.dtype | OnUse | Literal["own", "never"]
 Cleanups = list[Callable[[], object]]
 
 
@@ -88,6 +91,9 @@ def cast_arguments(to: CastTo, module: nn.Module, args: Any, kwargs: dict[str, A
     if isinstance(to, OnUse):
         cast_on_use.switch(to.dtype if _has_other_floats((*args, *kwargs.values()), to.dtype) else None, cleanups)
         return args, kwargs
+    if to == "never":
+        cast_on_use.switch(None, cleanups)
+        return args, kwargs
     dtype = to if isinstance(to, torch.dtype) else next(module.parameters()).dtype
     return cast_floats(args, dtype, cleanups), {name: cast_floats(v, dtype, cleanups) for name, v in kwargs.items()}
 
@@ -95,8 +101,9 @@ def cast_arguments(to: CastTo, module: nn.Module, args: Any, kwargs: dict[str, A
 def cast_while_compiling(to: CastTo, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
     """For a layer inside a compiled unit, where casting on use cannot be switched on."""
     if isinstance(to, OnUse):
-        return None if cast_on_use.current() else cast_arguments(to.dtype, module, args, kwargs, [])
-    return cast_arguments(to, module, args, kwargs, [])
+        is_left = cast_on_use.current() or not to.narrows_residual
+        return None if is_left else cast_arguments(to.dtype, module, args, kwargs, [])
+    return None if to == "never" else cast_arguments(to, module, args, kwargs, [])
 
 
 def cast_of(module: nn.Module, compute: torch.dtype, is_model: bool = False) -> CastTo | None:
@@ -104,10 +111,12 @@ def cast_of(module: nn.Module, compute: torch.dtype, is_model: bool = False) -> 
     if _torch.is_batch_norm(module):
         return None
     own = len(list(module.parameters(recurse=False)))
-    is_torchs = own > 0 and next(c for c in type(module).__mro__ if "forward" in vars(c)).__module__.startswith(
-        "torch.nn."
-    )
-    return compute if is_torchs or (own == len(list(module.parameters())) and not is_model) else OnUse(compute)
+    is_layer = own == len(list(module.parameters())) and not is_model
+    return compute if is_layer or (own > 0 and _is_torchs(module)) else OnUse(compute)
+
+
+def _is_torchs(module: nn.Module) -> bool:
+    return next(kind for kind in type(module).__mro__ if "forward" in vars(kind)).__module__.startswith("torch.nn.")
 
 
 def choose_casts(
@@ -120,6 +129,13 @@ def choose_casts(
         if module in units or any(p not in ignored for p in module.parameters(recurse=False))
         if (to := cast_of(module, compute, module is model)) is not None
     }
+    if kept := {tensor for tensor in kept_in_fp32(model, compute) if tensor.dtype != compute}:
+        # Such a model's own code mixes dtypes, and may count on a wide residual, as T5 does in fp16.
+        for module in casts:
+            if not kept.isdisjoint(module.parameters(recurse=False)):
+                casts[module] = "never"
+            elif casts[module] != compute or not _is_torchs(module):
+                casts[module] = OnUse(compute, narrows_residual=False)
     for layer in _layers_in_own_dtype(model, ignored, compute) if ignored else []:
         for inner in layer.modules():
             casts.pop(inner, None)
@@ -141,7 +157,7 @@ def cast_results(module: nn.Module, to: CastTo, compute: torch.dtype, is_block: 
     """Keep a wide dtype from spreading: from a layer that computes in its own, or along a residual connection."""
     if to == "own":
         module.register_forward_hook(partial(_cast_result, compute), prepend=True)
-    elif isinstance(to, OnUse) and is_block:
+    elif isinstance(to, OnUse) and to.narrows_residual and is_block:
         _torch.prepend_forward_hook(module, _RESIDUAL_ID, partial(_cast_residual, compute))
 
 

@@ -1,8 +1,10 @@
 """The dtypes in which a model computes and communicates."""
 
+import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from itertools import chain
+from typing import Any, Literal, cast
 
 import torch
 from torch import nn
@@ -23,7 +25,8 @@ class Precision:
         reduce: Gradients are summed over ranks in this dtype. Default: float32, or the stored dtype if wider.
         buffers: Floating buffers are converted to this dtype. Default: they are left alone.
 
-    BatchNorm's weights and statistics are exempt, and so are frozen parameters that hold integer codes.
+    Exempt are BatchNorm's weights and statistics, frozen parameters that hold integer codes, and what a model of
+    transformers or diffusers keeps in float32.
     """
 
     compute: torch.dtype | None = None
@@ -56,14 +59,29 @@ def exempt_parameters(
     compute: torch.dtype | None,
     first_values: Callable[[torch.Tensor, int], torch.Tensor | None] = _first_values,
 ) -> set[nn.Parameter]:
-    """Those that mixed precision leaves alone: BatchNorm's, and frozen ones that hold codes and not numbers."""
+    """Those that mixed precision leaves alone, as `Precision` lists them."""
     exempt = {p for module in model.modules() if _torch.is_batch_norm(module) for p in module.parameters(recurse=False)}
+    exempt.update(tensor for tensor in kept_in_fp32(model, compute) if isinstance(tensor, nn.Parameter))
     for parameter in model.parameters() if compute is not None else ():
         if not parameter.requires_grad and parameter.dtype in _FLOATS and parameter.dtype != compute:
             values = first_values(parameter, min(parameter.numel(), _SAMPLE)) if parameter.numel() else None
             if values is not None and _are_codes(values.cpu(), compute):
                 exempt.add(parameter)
     return exempt
+
+
+def kept_in_fp32(model: nn.Module, dtype: torch.dtype | None) -> set[torch.Tensor]:
+    """The floating parameters and buffers that `from_pretrained(dtype=dtype)` would leave in float32."""
+    if dtype not in (torch.float16, torch.bfloat16):
+        return set()
+    if hasattr(type(model), "_get_dtype_plan"):  # transformers'
+        patterns = [glob.replace("*", ".*") for glob in cast(Any, model)._get_dtype_plan(dtype)]
+    elif hasattr(type(model), "_keep_in_fp32_modules"):  # diffusers'
+        patterns = [rf"(^|\.){re.escape(name)}(\.|$)" for name in cast(Any, model)._keep_in_fp32_modules or ()]
+    else:
+        return {tensor for child in model.children() for tensor in kept_in_fp32(child, dtype)}
+    named = chain(model.named_parameters(), model.named_buffers()) if patterns else ()
+    return {tensor for name, tensor in named if tensor.is_floating_point() and re.search("|".join(patterns), name)}
 
 
 def _are_codes(values: torch.Tensor, compute: torch.dtype | None) -> bool:

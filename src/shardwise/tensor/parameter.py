@@ -60,12 +60,27 @@ class ManagedParameter(nn.Parameter):
 class UnshardedParameter(ManagedParameter):
     @property
     def data(self) -> torch.Tensor:
-        return self.detach()  # It shares the version counter, so that a write through it is noticed.
+        alias = self.detach()  # It shares the version counter, so that a write through it is noticed.
+        vars(alias)["clamp_"] = self._clamp_data
+        return alias
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
         if (value.data_ptr(), value.shape, value.stride()) != (self.data_ptr(), self.shape, self.stride()):
             raise written_in_use(self._slot.label)
+
+    def set_(self, source: Any = None, *geometry: Any) -> "UnshardedParameter":
+        """Registering a parametrization sets a weight to itself, and peft does that in forward."""
+        if geometry or not isinstance(source, torch.Tensor):
+            raise written_in_use(self._slot.label)
+        self.data = source
+        return self
+
+    def _clamp_data(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """Models keep weights in range with `weight.data.clamp_()` in forward. While they are, that is no write."""
+        alias = self.detach()
+        clamped = alias.clamp(*args, **kwargs)
+        return alias if torch.equal(clamped, alias) else alias.copy_(clamped)
 
     @property
     def grad(self) -> torch.Tensor | None:

@@ -84,7 +84,7 @@ class Slot(Protocol):
 def written_in_use(label: str) -> UnsupportedError:
     return UnsupportedError(
         f"{label} was written inside forward or backward, where each rank has only a temporary copy of it. Make the "
-        "edit outside them or in a gradient hook, on every rank (for Embedding(max_norm=), renormalise after each "
+        "edit outside them or in a gradient hook, on every rank (for a clamp or Embedding(max_norm=), after each "
         "step), or keep the value in a buffer, or name it in shard(ignore=)"
     )
 

@@ -6,7 +6,6 @@ loss.png  tensorboard/  checkpoints/  best/  model/
 """
 
 import contextlib
-import fcntl
 import json
 import math
 import os
@@ -19,6 +18,7 @@ from typing import Any
 from torch.utils.tensorboard import SummaryWriter
 
 from shardwise.checkpoint.storage import open_folder
+from shardwise.checkpoint.storage.claim import Claim
 from shardwise.errors import UsageError
 from shardwise.train import curve
 from shardwise.train.options import flag
@@ -43,6 +43,7 @@ class Identity:
     data_digest: str
     settings: dict[str, Any]
     format: int = 1
+    commit: str | None = None  # of a model on the hub
 
 
 class RunFolder:
@@ -65,14 +66,6 @@ class RunFolder:
         folder, _, file = (self / name).rpartition("/")
         open_folder(folder or "/").write(file, json.dumps(value, indent=2).encode() + b"\n")
 
-    def upload(self, local: Path, name: str) -> None:
-        """Copy a local folder's files into the subfolder `name`."""
-        for path in local.iterdir():
-            if path.is_dir():
-                self.upload(path, f"{name}/{path.name}")
-            else:
-                self.store.child(name).upload(path.name, path)
-
     def check(self, identity: Identity, *, has_checkpoint: bool) -> None:
         """Refuse a folder that holds something other than this run. It only reads, so every rank may call it."""
         if self.store.local and os.path.isfile(self.store.location):
@@ -88,25 +81,16 @@ class RunFolder:
 
     @contextlib.contextmanager
     def claimed(self, identity: Identity) -> Iterator[None]:
-        """Mark the folder as this run's, and keep a second job on this host out of it meanwhile."""
-        with contextlib.ExitStack() as stack:
-            if self.store.local:
-                os.makedirs(self.store.location, exist_ok=True)
-                descriptor = os.open(self.store.location, os.O_RDONLY)
-                stack.callback(os.close, descriptor)
-                try:
-                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    raise UsageError(f"another job is training in {self.url} now") from None
-                except OSError:
-                    pass  # Some cluster file systems have no locks.
+        """Mark the folder as this run's, and keep other jobs out of it meanwhile."""
+        with Claim(self.store) as claim:
+            claim.take()
             self.write_json("run.json", asdict(identity))
             yield
 
     def add_tokenizer(self, name: str, tokenizer: Any) -> None:
         with TemporaryDirectory() as draft:
             tokenizer.save_pretrained(draft)
-            self.upload(Path(draft), name)
+            self.store.child(name).upload_folder(Path(draft))
 
 
 def _conflict(saved: Any, identity: Identity, has_checkpoint: bool) -> str | None:
@@ -114,6 +98,8 @@ def _conflict(saved: Any, identity: Identity, has_checkpoint: bool) -> str | Non
         return "a run.json that this version of Shardwise did not write"
     if saved["model_digest"] != identity.model_digest:
         return f"a run of another model ({saved['model']})"
+    if saved.get("commit") and identity.commit and saved["commit"] != identity.commit:
+        return f"a run of another revision of the model (--revision {saved['commit']} continues it)"
     for name, value in identity.settings.items():
         before = saved["settings"].get(name, value)
         # Until there is a checkpoint, only what shapes the data is fixed: a run that ran out of memory may try again.
@@ -177,7 +163,7 @@ class Records:
         self._events.flush()
         if not self._folder.store.local:
             self._folder.store.upload(_METRICS, self._local / _METRICS)
-            self._folder.upload(self._local / "tensorboard", "tensorboard")
+            self._folder.store.child("tensorboard").upload_folder(self._local / "tensorboard")
         if self._training:
             self._folder.store.write("loss.png", curve.draw(self._title, self._training, self._validation))
 

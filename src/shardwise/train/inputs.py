@@ -45,6 +45,7 @@ def read_inputs(options: Options, display: Display) -> Inputs:
     identity = Identity(
         model=options.model or "a small new Llama",
         model_digest=blueprint.identity(),
+        commit=blueprint.commit,
         data=", ".join(options.data or ["Python's manual"]),
         data_digest=data.digest,
         settings={"seq_len": blueprint.seq_len} | {name: getattr(options, name) for name in _FIXED + _FIXED_LORA},

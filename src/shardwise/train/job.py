@@ -103,7 +103,8 @@ class _Job:
     def _check_ranks_agree(self) -> None:
         """Hosts with their own copies of the files would otherwise train on in silence."""
         inputs = self.inputs
-        mine = [inputs.identity.model_digest, inputs.data.digest, inputs.eval_data and inputs.eval_data.digest]
+        model = [inputs.identity.model_digest, inputs.identity.commit]
+        mine = [model, inputs.data.digest, inputs.eval_data and inputs.eval_data.digest]
         digests = self.group.share("comparing inputs", mine)
         for flag, values in zip(("--model", "--data", "--eval-data"), zip(*digests, strict=True), strict=True):
             if odd := [rank for rank, value in enumerate(values) if value != values[0]]:

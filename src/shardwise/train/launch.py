@@ -14,8 +14,8 @@ def launch(options: Options) -> int:
     """Run the job to its end, and return the exit status."""
     find_files([*(options.data or ()), *(options.eval_data or ())], Notes())  # A typo shows before the slow imports.
     if not is_rank(options.nproc) and (ranks := _rank_count(options)) > 1:
-        os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(_SECONDS_TO_SAVE))
-        return start_ranks(ranks, ["train", *options.as_flags()])
+        seconds = int(os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", _SECONDS_TO_SAVE))
+        return start_ranks(ranks, ["train", *options.as_flags()], seconds)
 
     from shardwise.train.job import run
 

@@ -18,6 +18,7 @@ from transformers.models.auto.modeling_auto import (
 )
 
 import shardwise
+from shardwise.checkpoint.interop.quantised import check_scheme, scheme_in
 from shardwise.errors import UsageError
 from shardwise.train import demo
 from shardwise.train.options import Options
@@ -35,6 +36,7 @@ class Blueprint:
     config: Any
     tokenizer: Any
     seq_len: int
+    commit: str | None = None  # on the hub. Every file is taken from it, however the branch moves meanwhile.
 
     @property
     def seq2seq(self) -> bool:
@@ -55,30 +57,40 @@ class Blueprint:
 
 def find_model(options: Options) -> Blueprint:
     if options.model is None:
-        name, config, tokenizer = None, demo.config(), demo.tokenizer()
+        name, commit, config, tokenizer = None, None, demo.config(), demo.tokenizer()
     else:
         name = os.path.expanduser(options.model)
-        config, tokenizer = _config(name), _tokenizer(name)
+        config = _config(name, options.revision)
+        commit = None if os.path.isdir(name) else _commit(name, options.revision)
+        tokenizer = _tokenizer(name, commit)
     if options.dropout is not None:
         _set_dropout(config, options.dropout)
     limit = getattr(config.get_text_config(), "max_position_embeddings", None)
     if options.seq_len and limit and options.seq_len > limit:
         raise UsageError(f"--seq-len is {options.seq_len}, and {name or 'the model'} takes at most {limit} tokens")
     usual = demo.SEQ_LEN if name is None else min(_SEQ_LEN, limit or _SEQ_LEN)
-    return Blueprint(name, config, tokenizer, options.seq_len or usual)
+    return Blueprint(name, config, tokenizer, options.seq_len or usual, commit)
 
 
-def _config(name: str) -> Any:
+def _commit(name: str, revision: str | None) -> str:
+    """The hub's cache keeps each commit in a folder of that name."""
+    return Path(transformers.utils.hub.cached_file(name, "config.json", revision=revision) or "").parent.name
+
+
+def _config(name: str, revision: str | None) -> Any:
+    if revision and os.path.isdir(name):
+        raise UsageError(f"--revision is for a model on the hub, and {name} is a folder")
     if os.path.isdir(name) and not os.path.exists(os.path.join(name, "config.json")):
         adapter = os.path.exists(os.path.join(name, "adapter_config.json"))
         raise UsageError(f"{name} has no config.json" + "; it holds an adapter, so give its base model" * adapter)
     if os.path.isfile(name):
         raise UsageError(f"{name} is a file; give --model the folder that holds config.json and the weights")
     try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
     except (OSError, ValueError) as error:
         problem = "cannot be read" if os.path.isdir(name) else "is not a folder, and the hub gave no model of that name"
         raise UsageError(f"the model {name!r} {problem}: {_first_line(error)}") from None
+    check_scheme(scheme_in(config.to_dict()), name)
     kind = config.model_type
     if config.is_encoder_decoder:
         usable = kind in MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
@@ -90,9 +102,9 @@ def _config(name: str) -> Any:
     return config
 
 
-def _tokenizer(name: str) -> Any:
+def _tokenizer(name: str, commit: str | None) -> Any:
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, revision=commit, trust_remote_code=False)
     except (OSError, ValueError, ImportError) as error:
         raise UsageError(f"cannot load the tokenizer of {name}: {_first_line(error)}") from None
     # Given no files, transformers makes up a tokenizer that has next to no words.
@@ -121,10 +133,12 @@ def build_model(blueprint: Blueprint, options: Options) -> Any:
         model = family.from_config(blueprint.config, dtype=torch.float32)
     if blueprint.name is not None:
         with contextlib.suppress(OSError):  # Not every model has one.
-            model.generation_config = transformers.GenerationConfig.from_pretrained(blueprint.name)
+            saved = transformers.GenerationConfig.from_pretrained(blueprint.name, revision=blueprint.commit or "main")
+            model.generation_config = saved
     if options.lora:
         model = _with_adapters(model, blueprint, options)
-    return shardwise.shard(model, weights=blueprint.name, **shard_arguments(model, options))
+    weights = f"{blueprint.name}@{blueprint.commit}" if blueprint.commit else blueprint.name
+    return shardwise.shard(model, weights=weights, **shard_arguments(model, options))
 
 
 def _with_adapters(model: Any, blueprint: Blueprint, options: Options) -> Any:

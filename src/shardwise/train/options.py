@@ -105,6 +105,9 @@ class Options:
     transport: Annotated[Literal["auto", "network", "shared_memory"], _sharding(
         "auto, network or shared_memory.", "NAME")] = "auto"
     timeout: Annotated[float | None, _sharding("How long to wait for a rank that is stuck.", "SECONDS", min=1)] = None
+
+    revision: Annotated[str | None, _job(
+        "The model's branch, tag or commit on the hub.", "NAME", default="main")] = None
     # fmt: on
 
     def __post_init__(self) -> None:
@@ -154,6 +157,7 @@ _NEEDS = (
     ("target_column", "source_column"),
     ("eval_every", "eval_data"),
     ("lora", "model"),
+    ("revision", "model"),
     *((name, "lora") for name in ("lora_rank", "lora_alpha", "lora_targets", "merge")),
 )
 _EXCLUSIVE = (("steps", "epochs"), ("text_column", "source_column", "messages_column"))

@@ -13,6 +13,9 @@ import torch
 
 from shardwise.checkpoint.entries import ModelView, unwrap
 from shardwise.checkpoint.format.values import Json
+from shardwise.checkpoint.interop import conversions
+from shardwise.checkpoint.interop.hub_classes import SavedFiles, base_of, is_transformers_model, remote_code
+from shardwise.checkpoint.interop.safetensors_reader import SINGLE
 from shardwise.checkpoint.shards import identity
 from shardwise.errors import UnsupportedError
 
@@ -22,15 +25,20 @@ _PEFT_INNER_LAYERS = re.compile(r"\.(base_layer|original_module)(?=\.)")
 
 @dataclass
 class Bundle:
-    """A model or an adapter. `weights` gives each exported name its state dict key, `texts` each file its text."""
+    """A model or an adapter. `weights` gives each weight's name its state dict key, `texts` each file its text."""
 
     weights: dict[str, str]
     texts: dict[str, str] = field(default_factory=dict)
     adapter: str | None = None
+    file: str = SINGLE
+    # For a model of transformers, the class that its own derives from, and the rules that convert its weights for
+    # saving. Checkpoints that lack these are of the class that their config names, with that class's usual rules.
+    architecture: str | None = None
+    conversions: list[str] | None = None
 
 
-def bundles_of(view: ModelView) -> list[Bundle]:
-    """The model, then its peft adapters if it has any."""
+def bundles_of(view: ModelView, own: SavedFiles | None) -> list[Bundle]:
+    """The model, then its peft adapters if it has any. `own` is what the model's class says of its files."""
     model: Any = unwrap(view.module)
     tensors = {key: value for key, value in view.state.items() if isinstance(value, torch.Tensor)}
     adapters = [_adapter(model, name, tensors) for name in getattr(model, "peft_config", None) or {}]
@@ -39,14 +47,20 @@ def bundles_of(view: ModelView) -> list[Bundle]:
         added = re.compile("|".join(rf"\.{re.escape(name)}(\.|$)" for name in model.peft_config))
         names = {_PEFT_INNER_LAYERS.sub("", key.removeprefix(_PEFT_PREFIX)): key for key in tensors}
         names = {name: key for name, key in names.items() if not added.search(key)}
-        model = model.get_base_model() if hasattr(model, "get_base_model") else model
-    return [Bundle(_without_repeats(model, names, tensors), _configs(model)), *adapters]
+        model = base_of(model)
+    bundle = Bundle(_without_repeats(model, names, tensors), own.texts if own else _configs(model))
+    if own:
+        bundle.file = own.weights
+    elif is_transformers_model(model):
+        bundle.architecture = next(k.__name__ for k in type(model).__mro__ if k.__module__.startswith("transformers."))
+        bundle.conversions = [repr(rule) for rule in conversions.rules_of(model)]
+    return [bundle, *adapters]
 
 
-def stored_bundles(view: ModelView) -> list[Json]:
+def stored_bundles(view: ModelView, own: SavedFiles | None) -> list[Json]:
     """For the manifest, so that a checkpoint can be exported without the model. No reason for a save to fail."""
     try:
-        bundles = bundles_of(view)
+        bundles = bundles_of(view, own)
     except UnsupportedError:
         return []
     except Exception as error:
@@ -58,8 +72,10 @@ def stored_bundles(view: ModelView) -> list[Json]:
 def _configs(model: Any) -> dict[str, str]:
     if not hasattr(getattr(model, "config", None), "to_json_string"):
         return {}
+    texts = remote_code(model) if is_transformers_model(model) else {}
     config = json.loads(model.config.to_json_string())
-    texts = {"config.json": as_text({**config, "architectures": [type(model).__name__.removeprefix("FSDP")]})}
+    config.pop("transformers_weights", None)  # It names the file that the model came from.
+    texts["config.json"] = as_text({**config, "architectures": [type(model).__name__.removeprefix("FSDP")]})
     if getattr(model, "generation_config", None) is not None:
         generation = json.loads(model.generation_config.to_json_string())
         generation.pop("compile_config", None)
@@ -98,7 +114,7 @@ def _adapter(model: Any, name: str, tensors: dict[str, torch.Tensor]) -> Bundle:
             f"peft computes what it stores for a {config.peft_type.value} adapter. On rank 0, call "
             "model.save_pretrained(path, state_dict=state), with state from shardwise.full_state_dict(model)"
         )
-    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    base = base_of(model)
     fields = {**config.to_dict(), "inference_mode": True}
     fields["base_model_name_or_path"] = config.base_model_name_or_path or getattr(base, "name_or_path", None) or None
     prefix = "" if base is not model else _PEFT_PREFIX

@@ -59,6 +59,10 @@ def read_dcp(folder: Folder) -> dict[str, Any]:
     if all(isinstance(value, Unread) for value in state.values()):
         return {"model": state}
     state = {key: _repaired(value) for key, value in state.items()}
+    # torchtitan puts the model's state dict at the top level, beside the optimizer and the rest.
+    if "model" not in state and any(isinstance(value, Unread) and "." in key for key, value in state.items()):
+        weights = {key: state.pop(key) for key, value in list(state.items()) if isinstance(value, Unread)}
+        state = {"model": weights, **state}
     if numbered := [path for path, found in _dicts(state) if found and all(map(_is_digits, found))]:
         warnings.warn(
             f"PyTorch's format has only text keys, so any numbers in {_listed(numbered)} are text now", stacklevel=1

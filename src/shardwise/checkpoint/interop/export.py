@@ -1,75 +1,102 @@
-"""Export a model as a folder that Hugging Face's `from_pretrained` opens, from a live model or a checkpoint."""
+"""Export a model as the folder that its `save_pretrained` writes, from a live model or a checkpoint."""
 
 import json
 import os
-import re
-import secrets
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import chain
+from importlib.util import find_spec
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
 from torch import nn
 
 from shardwise.checkpoint import background
-from shardwise.checkpoint.entries import ModelView
+from shardwise.checkpoint.entries import ModelView, unwrap, uses_fsdp1
 from shardwise.checkpoint.errors import DamagedError
 from shardwise.checkpoint.format.manifest import NAME, is_plain_name
 from shardwise.checkpoint.format.reader import Reader
-from shardwise.checkpoint.format.tensorfile import CODES, Slot, bytes_of, header
-from shardwise.checkpoint.format.values import Json, dtype_name
+from shardwise.checkpoint.format.tensorfile import Slot
+from shardwise.checkpoint.format.values import dtype_name
 from shardwise.checkpoint.full import full_state_dict
-from shardwise.checkpoint.interop.bundles import Bundle, as_text, bundles_of
-from shardwise.checkpoint.ranks import group_for, on_every_rank, stage_ranks
+from shardwise.checkpoint.interop import conversions, hub_classes
+from shardwise.checkpoint.interop.bundles import Bundle, bundles_of
+from shardwise.checkpoint.interop.hub_folder import Contents, write_folder
+from shardwise.checkpoint.ranks import Peers, group_for, is_whole_job, on_every_rank, stage_ranks
 from shardwise.checkpoint.shards import check_storable, whole
-from shardwise.checkpoint.storage import PARTIAL_NAME, Folder, Location, open_folder
-from shardwise.errors import ShardwiseError, UsageError
-
-FILE_BYTES = 5 * 10**9
-
-_SINGLE, _INDEX, _ADAPTER = "model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors"
-_PART = re.compile(r"model-\d{5}-of-\d{5}(-[0-9a-f]{8})?\.safetensors")
-_TEXTS = ("generation_config.json", "config.json", "adapter_config.json")  # In the order of writing.
+from shardwise.checkpoint.storage import Folder, Location, open_folder
+from shardwise.checkpoint.storage.claim import Claim
+from shardwise.errors import UnsupportedError, UsageError
+from shardwise.planning.precision import kept_in_fp32
 
 
 def export(model: nn.Module, path: Location) -> None:
     """Write `model` to the folder `path`, a local path or a URL, as safetensors. Every rank calls this.
 
-    A Hugging Face model gets its config and generation config, so that `from_pretrained` opens the folder. A peft
-    model gives its adapters. An earlier export stays whole until this one is, and other files are left alone.
+    A model of transformers or diffusers gets the files, keys and layout of its `save_pretrained`, and a peft model
+    gives its adapters. An earlier export stays whole until this one is, and other files are left alone.
     """
     if not isinstance(model, nn.Module):
         raise UsageError(f"export takes the model and then the path, but was given a {type(model).__name__} first")
+    hub_classes.end_probe()
+    export_model(model, path, ask_class=True)
+
+
+def export_model(model: nn.Module, path: Location, *, ask_class: bool) -> None:
+    """Without `ask_class`, a model that is not transformers' or peft's gives its state dict."""
     folder, doing = open_folder(path), f"exporting the model to {os.fspath(path).rstrip('/')}"
     background.wait()
-    with group_for({"model": model}) as group:
-        is_pipeline = stage_ranks(model) is not None
+    with group_for({"model": model}) as group, Claim(folder) as claim:
+        is_pipeline, base = stage_ranks(model) is not None, hub_classes.base_of(model)
+        can_copy = not (is_pipeline or uses_fsdp1(model))
         state: dict[str, torch.Tensor] = {}
-        bundles: list[Bundle] = []
+        contents: list[Contents] = []
 
-        def prepare() -> None:
+        def prepare() -> bool:
+            """Whether the files can be written here, a tensor at a time."""
+            if group.rank == 0 and is_whole_job(group):
+                claim.take()
             view = ModelView(model, full=True)
             if is_pipeline:
                 view.state = full_state_dict(model, rank0_only=True)
             state.update({key: value for key, value in view.state.items() if isinstance(value, torch.Tensor)})
             for key, tensor in state.items():
                 check_storable(tensor, key)
-            found = bundles_of(view)
-            bundles.extend(found[1:] or found)
+            own = hub_classes.saved_files(base) if ask_class else None
+            if ask_class and own is None and hub_classes.saves_itself(unwrap(model)) and can_copy:
+                return False
+            try:
+                found = bundles_of(view, own)
+            except UnsupportedError:  # peft computes what it stores for some adapters.
+                if not can_copy:
+                    raise
+                return False
+            for bundle in found[1:] or found:
+                rules = conversions.rules_of(base) if bundle.conversions else []
+                contents.append(_contents(bundle, base, rules, state.__getitem__))
+            return True
 
         def write() -> None:
-            tensors = (whole(state[key]) for bundle in bundles for key in bundle.weights.values())
+            tensors = (whole(state[key]) for each in contents for key in each.keys)
             try:
                 if group.rank == 0:
-                    _write(folder, bundles, lambda key: Slot(key, state[key].dtype, tuple(state[key].shape)), tensors)
+                    write_folder(folder, contents, tensors)
             finally:
                 for _ in tensors:  # Every rank takes part in every gather, even rank 0 after a failure.
                     pass
 
-        on_every_rank(group, doing, prepare)
-        on_every_rank(group, doing, write)
+        if all(on_every_rank(group, doing, prepare)):
+            on_every_rank(group, doing, write)
+        else:
+            on_every_rank(group, doing, lambda: _save_by_its_class(model, folder, group))
+
+
+def _save_by_its_class(model: nn.Module, folder: Folder, group: Peers) -> None:
+    if (plain := hub_classes.plain_copy(model, keep=group.rank == 0)) is not None:
+        with TemporaryDirectory(prefix="shardwise-") as draft:
+            plain.save_pretrained(draft)
+            folder.upload_folder(Path(draft))
 
 
 def export_checkpoint(
@@ -83,12 +110,17 @@ def export_checkpoint(
         bundles = [bundle for bundle in bundles if bundle.adapter is not None]
         if not bundles:
             raise UsageError(f"{entry} in {reader.folder} has no peft adapter that can be exported")
+    rebuilt, rules = _rebuilt(bundles[0], for_casting=dtype is not None)
+    kept = set() if rebuilt is None else kept_in_fp32(rebuilt, dtype)
+    named = rebuilt.state_dict(keep_vars=True).items() if kept else ()
+    uncast = {bundles[0].weights.get(name) for name, tensor in named if tensor in kept}
 
     def slot(key: str) -> Slot:
         if keys[key] in reader.manifest.differing_keys:
             raise UsageError(f"{keys[key]} differed between the ranks that saved it, so there is no one model")
         record = reader.manifest.tensors[keys[key]]
-        return Slot(key, dtype if dtype and record.dtype.is_floating_point else record.dtype, record.shape)
+        is_cast = record.dtype.is_floating_point and key not in uncast
+        return Slot(key, dtype if dtype and is_cast else record.dtype, record.shape)
 
     def read(key: str) -> torch.Tensor:
         saved = reader.read(keys[key])
@@ -97,97 +129,64 @@ def export_checkpoint(
             raise UsageError(f"{key} has values too large for {dtype_name(cast.dtype)}")
         return cast
 
-    _write(open_folder(path), bundles, slot, (read(key) for bundle in bundles for key in bundle.weights.values()))
+    contents = [_contents(bundle, rebuilt, rules if bundle.adapter is None else [], slot) for bundle in bundles]
+    with Claim(folder := open_folder(path)) as claim:
+        claim.take()
+        write_folder(folder, contents, (read(key) for each in contents for key in each.keys))
     return bundles
+
+
+def _contents(bundle: Bundle, model: Any, rules: list[Any], like: Callable[[str], Slot | torch.Tensor]) -> Contents:
+    """The rules are tried on meta tensors first, since a file's header comes before its data."""
+    if rules:
+        groups = conversions.to_stored(model, rules, list(bundle.weights))
+    else:
+        groups = [([name], conversions.renaming(name)) for name in bundle.weights]
+    slots = []
+    for names, convert in groups:
+        stored = (like(bundle.weights[name]) for name in names)
+        blanks = [torch.empty(each.shape, dtype=each.dtype, device="meta") for each in stored]
+        slots += [Slot(name, meta.dtype, tuple(meta.shape)) for name, meta in convert(blanks).items()]
+
+    def converted(tensors: Iterator[torch.Tensor]) -> Iterator[torch.Tensor]:
+        for names, convert in groups:
+            yield from convert([next(tensors).cpu() for _ in names]).values()
+
+    return Contents(bundle, [bundle.weights[name] for names, _ in groups for name in names], slots, converted)
+
+
+def _rebuilt(bundle: Bundle, for_casting: bool) -> tuple[Any, list[Any]]:
+    """A saved model of transformers, without weights, and its conversion rules."""
+    config = json.loads(bundle.texts.get("config.json", "{}"))
+    if "model_type" not in config or (bundle.conversions == [] and not for_casting):
+        return None, []
+    if find_spec("transformers") is None:
+        if bundle.conversions == []:
+            return None, []
+        raise UsageError("only transformers knows the keys of this model's files: pip install transformers")
+    model = conversions.rebuild(bundle.architecture or next(iter(config.get("architectures") or ()), ""), config)
+    if bundle.conversions is None:
+        return model, [] if model is None else conversions.rules_of(model)
+    rules = [] if model is None else conversions.rules_named(model, bundle.conversions)
+    if set(map(repr, rules)) != set(bundle.conversions):
+        raise UnsupportedError(
+            "the installed transformers does not convert this model's weights as the one that saved it did. Install "
+            f"transformers=={config.get('transformers_version')}, or load the checkpoint and call shardwise.export"
+        )
+    return model, rules
 
 
 def _saved_bundles(reader: Reader, entry: str, keys: dict[str, str]) -> list[Bundle]:
     saved = reader.manifest.entries.get(entry, {}).get("export")
     if not saved:
         return [Bundle({key: key for key in keys})]
+
+    def is_sound(bundle: Bundle) -> bool:
+        texts = all(is_plain_name(name) and name.endswith((".json", ".py")) for name in bundle.texts)
+        file = is_plain_name(bundle.file) and bundle.file.endswith(".safetensors")
+        return texts and file and set(bundle.weights.values()) <= keys.keys()
+
     with suppress(TypeError, KeyError, AttributeError):
-        bundles = [Bundle(each["weights"], each["texts"], each["adapter"]) for each in saved]
-        if all(set(each.weights.values()) <= keys.keys() and each.texts.keys() <= set(_TEXTS) for each in bundles):
+        if all(map(is_sound, bundles := [Bundle(**each) for each in saved])):
             return bundles
     raise DamagedError(f"{reader.folder.url(NAME)} is damaged: it does not say how to export {entry}")
-
-
-def _write(folder: Folder, bundles: list[Bundle], slot: Callable[[str], Slot], tensors: Iterator[torch.Tensor]) -> None:
-    """`tensors` yields the weights of each bundle in turn."""
-    if all(bundle.adapter is None for bundle in bundles) and folder.exists("adapter_config.json"):
-        raise UsageError(f"{folder} holds an adapter, which from_pretrained would add to this model: choose another")
-    for bundle in bundles:
-        slots = [slot(key)._replace(name=name) for name, key in bundle.weights.items()]
-        if odd := [each for each in slots if dtype_name(each.dtype) not in CODES]:
-            raise UsageError(f"{odd[0].name} is {odd[0].dtype}, which safetensors cannot hold")
-        if bundle.adapter is None:
-            target, stale = folder, _write_model(folder, slots, tensors)
-        elif is_plain_name(bundle.adapter):
-            target, stale = folder if bundle.adapter == "default" else folder.child(bundle.adapter), []
-            _write_file(target, _ADAPTER, slots, tensors)
-        else:
-            raise UsageError(f"the adapter's name {bundle.adapter!r} cannot be a folder's")
-        for name in filter(bundle.texts.__contains__, _TEXTS):
-            text = bundle.texts[name]
-            target.write(name, (_with_dtype(text, slots) if name == "config.json" else text).encode())
-        target.delete([*stale, *filter(PARTIAL_NAME.fullmatch, target.names())])
-
-
-def _write_model(folder: Folder, slots: list[Slot], tensors: Iterator[torch.Tensor]) -> list[str]:
-    """Replace the weights in one step, and return the files that this made stale."""
-    groups, before = _split(slots), folder.names()
-    old_parts = list(filter(_PART.fullmatch, before))
-    if len(groups) == 1:
-        _write_file(folder, _SINGLE, slots, tensors)  # `from_pretrained` prefers this to an index.
-        return [_INDEX] * (_INDEX in before) + old_parts
-    names = [f"model-{number + 1:05d}-of-{len(groups):05d}.safetensors" for number in range(len(groups))]
-    if not set(names).isdisjoint(old_parts):
-        token = secrets.token_hex(4)
-        names = [name.replace(".", f"-{token}.") for name in names]
-    try:
-        for name, group in zip(names, groups, strict=True):
-            _write_file(folder, name, group, tensors)
-    except BaseException:
-        with suppress(ShardwiseError):
-            folder.delete(names)
-        raise
-    weight_map = {each.name: name for name, group in zip(names, groups, strict=True) for each in group}
-    index = {"metadata": {"total_size": sum(each.nbytes for each in slots)}, "weight_map": weight_map}
-    folder.write(_INDEX, as_text(index).encode())
-    if _SINGLE in before:
-        folder.delete([_SINGLE])
-    return old_parts
-
-
-def _split(slots: list[Slot]) -> list[list[Slot]]:
-    groups: list[list[Slot]] = [[]]
-    size = 0
-    for each in slots:
-        if groups[-1] and size + each.nbytes > FILE_BYTES:
-            groups.append([])
-            size = 0
-        groups[-1].append(each)
-        size += each.nbytes
-    return groups
-
-
-def _write_file(folder: Folder, name: str, slots: list[Slot], tensors: Iterator[torch.Tensor]) -> None:
-    start = header(slots)
-    chunks: Iterator[bytes | memoryview] = chain([start], (bytes_of(next(tensors)) for _ in slots))
-    size = len(start) + sum(each.nbytes for each in slots)
-    if folder.local:
-        folder.stream(name, size, lambda: chunks)
-        return
-    with tempfile.TemporaryDirectory(prefix="shardwise-") as spool:  # An upload may be retried, and a gather cannot.
-        open_folder(spool).stream(name, size, lambda: chunks)
-        folder.upload(name, Path(spool, name))
-
-
-def _with_dtype(text: str, slots: list[Slot]) -> str:
-    """`from_pretrained` casts to the config's dtype, so that must be the weights'."""
-    dtype = next((dtype_name(each.dtype) for each in slots if each.dtype.is_floating_point), None)
-
-    def update(fields: Json) -> Json:
-        return {**fields, "dtype": dtype} if "model_type" in fields and "dtype" in fields else fields
-
-    return as_text({**json.loads(text, object_hook=update), "dtype": dtype}) if dtype else text

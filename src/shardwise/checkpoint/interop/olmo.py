@@ -18,7 +18,7 @@ from shardwise.checkpoint.format.values import Json
 from shardwise.checkpoint.interop.rewrite import Unread
 from shardwise.checkpoint.interop.safetensors_reader import DTYPES, read_header
 from shardwise.checkpoint.storage import Folder
-from shardwise.engine.init.start import Source
+from shardwise.engine.init.recipe import Source
 
 METADATA = "metadata.json"
 

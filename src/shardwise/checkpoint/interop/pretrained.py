@@ -1,12 +1,11 @@
-"""`weights=`: finds stored weights, and matches them with a model's tensors before anything is read."""
+"""`weights=`: matches stored weights with a model's tensors, as its `from_pretrained` would, before any is read."""
 
+import copy
 import os
 import re
-import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,19 +13,21 @@ from torch import nn
 
 from shardwise import _torch
 from shardwise.checkpoint.errors import Mismatch, MismatchError
-from shardwise.checkpoint.format.manifest import NAME
-from shardwise.checkpoint.format.reader import Reader
-from shardwise.checkpoint.format.regions import Region
-from shardwise.checkpoint.interop import pretrained_names
-from shardwise.checkpoint.interop.safetensors_reader import INDEX, SINGLE, files_in, read_header
-from shardwise.checkpoint.locate import open_checkpoint
-from shardwise.checkpoint.storage import open_folder
-from shardwise.engine.init.start import Source, Sources
+from shardwise.checkpoint.interop import conversions, quantised
+from shardwise.checkpoint.interop.hub_classes import base_of, is_transformers_model, saved_files
+from shardwise.checkpoint.interop.safetensors_reader import SINGLE
+from shardwise.checkpoint.interop.stored_weights import StoredWeights, find_weights
+from shardwise.checkpoint.ranks import group_for, on_every_rank
+from shardwise.checkpoint.shards import is_distributed
+from shardwise.engine.init import edits
+from shardwise.engine.init.recipe import Source
+from shardwise.engine.init.start import Sources
 from shardwise.errors import UsageError
+from shardwise.planning.precision import kept_in_fp32
+from shardwise.tensor import pieces
 
 Weights = str | os.PathLike[str] | None
 
-_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 # What wrappers and peft add to a name.
 _WRAPPING = re.compile(rf"\b({'|'.join(_torch.WRAPPER_CHILDREN)}|base_layer|original_module|modules_to_save\.\w+)\.")
 _COMPARED_AT_ONCE = 1 << 20
@@ -34,111 +35,191 @@ _COMPARED_AT_ONCE = 1 << 20
 
 @contextmanager
 def open_weights(weights: Weights, model: nn.Module, *, warn: bool) -> Iterator[Sources]:
-    """The source of each of `model`'s tensors that is stored. With `warn`, say what does not match."""
+    """The source of each of `model`'s tensors that is stored. With `warn`, say what `from_pretrained` would."""
     if weights is None:
         yield {}
         return
     if not isinstance(weights, str | os.PathLike):
         raise UsageError(f"weights= takes a path or a hub name, not {type(weights).__name__}. See load_state_dict")
     with ExitStack() as files:
-        sources, mismatch = _match(model, _open(os.path.expanduser(weights), files), str(weights))
+        match = _Match(model, os.path.expanduser(weights), files)
+        mismatch = match.mismatch()
+        if not match.is_tolerated(mismatch):
+            raise MismatchError(
+                f"{match.origin} does not fit the model: {mismatch}. To load a part of a model on purpose, call "
+                "load_state_dict(..., strict=False) or shardwise.load(..., strict=False) after shard()"
+            )
         if mismatch and warn:
             kept = " What is missing keeps the model's own initialisation." if mismatch.missing else ""
-            warnings.warn(f"weights={str(weights)!r}: {mismatch}.{kept}", stacklevel=5)
-        yield sources
+            warnings.warn(f"weights={match.origin!r}: {mismatch}.{kept}", stacklevel=5)
+        match.leave_model_as_loaded()
+        yield edits.put_under_edits(model, match.sources, edits.find_origins(model, match.sources))
 
 
-def _open(path: str, files: ExitStack) -> dict[str, Source]:
-    if "://" not in path and not os.path.exists(path):
-        path = _download(path)
-    parent, _, name = path.rpartition("/")
-    one_file = os.path.isfile(path) or ("://" in path and name.endswith((".safetensors", INDEX, NAME)))
-    folder = open_folder((parent or os.path.dirname(path) or ".") if one_file else path)
-    files.callback(folder.close)
-    if one_file and name != NAME:
-        names = files_in(folder, name) if name.endswith(".index.json") else [name]
-    elif not one_file and folder.exists(SINGLE):
-        names = [SINGLE]
-    elif not one_file and folder.exists(INDEX):
-        names = files_in(folder, INDEX)
-    elif not one_file and folder.exists("config.json"):
-        raise UsageError(f"{folder} has no {SINGLE}. Pickled weights are not read: save them again as safetensors")
-    else:
-        return _from_checkpoint(files.enter_context(open_checkpoint(path)))
-    return {key: source for file in names for key, source in read_header(folder, file).items()}
+def load_weights(model: nn.Module, path: str) -> None:
+    """Fill a model that is sharded already, with all of its weights or none. Every rank calls this."""
+    doing = f"loading the weights in {path}"
+    sources: Sources = {}
+    with group_for({"model": model}) as group, ExitStack() as files, torch.no_grad():
+
+        def find() -> None:
+            match = _Match(model, path, files)
+            if mismatch := match.mismatch():
+                raise MismatchError(f"{path} does not fit the model, so nothing was loaded: {mismatch}")
+            sources.update(match.sources)
+
+        def fill() -> None:
+            with pieces.together(doing, sources):
+                for tensor, source in sources.items():
+                    if (piece := pieces.piece_of(tensor)) is None:
+                        tensor.copy_(source.whole())
+                    elif piece.stop > piece.start:
+                        source.read(piece.start, piece.data)
+
+        on_every_rank(group, doing, find)
+        on_every_rank(group, doing, fill)
 
 
-def _download(name: str) -> str:
-    """Only the weights that `from_pretrained` would take. Returns their folder."""
-    problem = f"weights={name!r} is not a file or a folder"
-    if not _HUB_NAME.fullmatch(name) or name.endswith((".safetensors", ".json")):
-        raise UsageError(problem)
-    try:
-        import huggingface_hub as hub
-    except ImportError:
-        raise UsageError(f"{problem}. For hub names, pip install huggingface_hub") from None
-    try:
-        try:
-            return os.path.dirname(hub.hf_hub_download(name, SINGLE))
-        except hub.errors.EntryNotFoundError:
-            folder = os.path.dirname(hub.hf_hub_download(name, INDEX))
-        files = files_in(open_folder(folder), INDEX)
-        hub.snapshot_download(name, revision=os.path.basename(folder), allow_patterns=files)
-        return folder
-    except (OSError, ValueError, hub.errors.EntryNotFoundError) as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise UsageError(f"{problem}, and the hub gave no safetensors under that name: {reason}") from None
+class _Match:
+    """A tensor has a name in the whole model, and a key in the pretrained one, which a wrapper or peft may hold."""
 
-
-def _from_checkpoint(reader: Reader) -> dict[str, Source]:
-    def read(key: str, start: int, target: torch.Tensor) -> None:
-        reader.read_into(key, Region(start, start + target.numel()), target)
-
-    keys, records = reader.model_keys(), reader.manifest.tensors
-    by_key = {key: Source(tuple(records[key].shape), records[key].dtype, partial(read, key)) for key in keys.values()}
-    return {name: by_key[key] for name, key in keys.items()}
-
-
-def _match(model: nn.Module, stored: dict[str, Source], origin: str) -> tuple[Sources, Mismatch]:
-    tensors = {k: v for k, v in model.state_dict(keep_vars=True).items() if isinstance(v, torch.Tensor)}
-    prefix, inner = _transformers_model(model)
-    keys = {name: _WRAPPING.sub("", name.removeprefix(prefix)) for name in tensors}
-    if inner is not None:
-        stored = pretrained_names.convert(
-            inner, {keys[n]: t for n, t in tensors.items() if n.startswith(prefix)}, stored
+    def __init__(self, model: nn.Module, path: str, files: ExitStack) -> None:
+        self._model = model
+        self._prefix, self._inner = _pretrained_model(model)
+        self._tensors = {k: v for k, v in model.state_dict(keep_vars=True).items() if isinstance(v, torch.Tensor)}
+        self._rules: list[Any] | None = None
+        own = saved_files(base_of(model))
+        takes_codes = getattr(self._inner, "hf_quantizer", None) is not None
+        weights = find_weights(path, [own.weights, SINGLE] if own else [SINGLE], files, takes_codes=takes_codes)
+        self.origin = weights.origin
+        # A checkpoint of this very model has its full names.
+        usual = ("", f"{getattr(self._inner, 'base_model_prefix', '')}.")
+        self._is_of_wrapper = self._prefix not in usual and any(
+            name in weights.tensors for name in self._tensors if name.startswith(self._prefix)
         )
-    # A checkpoint of this very model has its full names.
-    keys = {name: name if name in stored else key for name, key in keys.items()}
-    found = {name: stored[key] for name, key in keys.items() if key in stored}
-    if not found:
-        examples = f"It has {next(iter(stored), 'no tensors')}, and the model has {next(iter(tensors), 'none')}"
-        raise MismatchError(f"no name in {origin} is one of the model's. {examples}")
-    shapes = {name: (source.shape, tuple(tensors[name].shape)) for name, source in found.items()}
-    if wrong := {name: f"stored as {a}, but {b} in the model" for name, (a, b) in shapes.items() if a != b}:
-        raise MismatchError(f"{origin} does not fit the model: {Mismatch(incompatible=wrong)}")
+        keys = {name: _WRAPPING.sub("", name.removeprefix(self._prefix)) for name in self._tensors}
+        self._stored = weights.tensors if takes_codes else self._dequantised(weights)
+        if not self._is_of_wrapper:
+            self._convert({keys[n]: t for n, t in self._tensors.items() if n.startswith(self._prefix)}, weights)
+        self._keys = {name: name if name in self._stored else key for name, key in keys.items()}
+        self.sources: Sources = {}
+        for name, key in self._keys.items():
+            if key in self._stored:
+                self._take(name, key)
+        self._check_no_codes()
+        self._check_shapes()
 
-    sources: dict[torch.Tensor, Source] = {}
-    for name, source in found.items():
-        if not _same_values(sources.setdefault(tensors[name], source), source):
-            if inner is None:
-                raise MismatchError(f"{name} is tied to another weight, but {origin} has different values for the two")
-            sources[pretrained_names.untie(model, inner, name, keys[name])] = source
-    missing = [name for name, tensor in tensors.items() if tensor not in sources]
-    mismatch = Mismatch(missing, sorted(stored.keys() - keys.values()))
-    return sources, mismatch if inner is None else pretrained_names.worth_reporting(inner, mismatch)
+    def mismatch(self) -> Mismatch:
+        """Without what the model expects: new adapters, and buffers that other versions stored or did not."""
+        adapters = {name for module in self._model.modules() for name in getattr(module, "peft_config", None) or ()}
+        new = [rf"\.{re.escape(name)}(\.|$)" for name in adapters] + [r"\.lora_", r"\bnum_batches_tracked$"]
+        unsaved = [f"^{re.escape(key)}$" for key in getattr(self._inner, "_keys_to_ignore_on_save", None) or ()]
+        missing = self._without([self._keys[name] for name in self._missing()], "missing", *new, *unsaved)
+        old = (r"rotary_emb\.inv_freq", r"\bposition_ids$") if is_transformers_model(self._inner) else ()
+        return Mismatch(missing, self._without(self._unused(), "unexpected", *old))
+
+    def is_tolerated(self, mismatch: Mismatch) -> bool:
+        """transformers' `from_pretrained` takes a new head, and diffusers' a spare tensor. Others may not."""
+        if self._is_of_wrapper or not hasattr(self._inner, "_keys_to_ignore_on_load_unexpected"):
+            return not mismatch
+        owner = next(kind for kind in type(self._inner).__mro__ if "from_pretrained" in vars(kind))
+        return owner.__name__ == "PreTrainedModel" or not mismatch.missing
+
+    def leave_model_as_loaded(self) -> None:
+        """What `from_pretrained` does besides reading. Its `save_pretrained` depends on it."""
+        if self._rules is not None:
+            conversions.remember(self._inner, self._rules)
+        if getattr(self._inner, "hf_quantizer", None) is None:
+            for config in self._configs():
+                vars(config).pop("quantization_config", None)
+        for dtype in (torch.float16, torch.bfloat16):
+            for tensor in kept_in_fp32(self._model, dtype):
+                if tensor.dtype == dtype and tensor in self.sources and not is_distributed(tensor):
+                    tensor.data = tensor.data.float()
+
+    def _configs(self) -> list[Any]:
+        return [self._inner.config, self._inner.config.get_text_config()] if is_transformers_model(self._inner) else []
+
+    def _dequantised(self, weights: StoredWeights) -> dict[str, Source]:
+        own = (quantised.scheme_in(vars(config)) for config in self._configs())
+        codes = {_WRAPPING.sub("", name.removeprefix(self._prefix)) for name in self._tensors}
+        if any(key.endswith("_scale_inv") for key in codes):  # The model keeps the codes and their scales itself.
+            return weights.tensors
+        return quantised.dequantised(weights.tensors, weights.scheme or next(filter(None, own), None), self.origin)
+
+    def _convert(self, wanted: dict[str, torch.Tensor], weights: StoredWeights) -> None:
+        inner = self._inner
+        if is_transformers_model(inner):
+            own_layout = weights.own_layout or conversions.is_unconverted(inner, wanted, self._stored)
+            self._stored, rules = conversions.from_stored(inner, wanted, self._stored, own_layout=own_layout)
+            self._rules = None if own_layout else rules
+        elif hasattr(inner, "_fix_state_dict_keys_on_load"):
+            inner._fix_state_dict_keys_on_load(self._stored)
+
+    def _take(self, name: str, key: str) -> None:
+        tensor, source = self._tensors[name], self._stored[key]
+        if _same_values(self.sources.setdefault(tensor, source), source):
+            return
+        if not is_transformers_model(self._inner) or is_distributed(tensor):
+            raise MismatchError(f"{name} is tied to another weight, but {self.origin} has different values for the two")
+        # Some configs, such as Flan-T5's, tie weights that are stored apart.
+        owner, _, attribute = name.rpartition(".")
+        self._tensors[name] = twin = copy.deepcopy(tensor)
+        setattr(self._model.get_submodule(owner), attribute, twin)
+        self._inner.all_tied_weights_keys.pop(key, None)
+        self.sources[twin] = source
+
+    def _check_no_codes(self) -> None:
+        """Codes may have a weight's own key, or lie beside it under another, as AWQ's `qweight` does."""
+        weights = {
+            self._keys[name]: tensor
+            for name, tensor in self._tensors.items()
+            if isinstance(tensor, nn.Parameter) and tensor.is_floating_point() and tensor.itemsize > 1
+        }
+        lacking = {key.rpartition(".")[0] for key, tensor in weights.items() if tensor not in self.sources}
+        beside = [key for key in self._unused() if key.rpartition(".")[0] in lacking]
+        for key in (*filter(self._stored.__contains__, weights), *beside):
+            quantised.check_not_codes(key, self._stored[key], self.origin)
+
+    def _check_shapes(self) -> None:
+        if not self.sources:
+            first, own = next(iter(self._stored), "no tensors"), next(iter(self._tensors), "none")
+            raise MismatchError(
+                f"no name in {self.origin} is one of the model's. It has {first}, and the model has {own}"
+            )
+        edited = edits.find_origins(self._model, self.sources)  # Their shapes were the stored ones, before the edit.
+        wrong = {
+            name: f"stored as {source.shape}, but {tuple(tensor.shape)} in the model"
+            for name, tensor in self._tensors.items()
+            if (source := self.sources.get(tensor)) and tensor not in edited and source.shape != tensor.shape
+        }
+        if wrong:
+            raise MismatchError(f"{self.origin} does not fit the model: {Mismatch(incompatible=wrong)}")
+
+    def _missing(self) -> list[str]:
+        return [name for name, tensor in self._tensors.items() if tensor not in self.sources]
+
+    def _unused(self) -> list[str]:
+        return sorted(self._stored.keys() - self._keys.values())
+
+    def _without(self, keys: list[str], option: str, *more: str) -> list[str]:
+        patterns = [*(getattr(self._inner, f"_keys_to_ignore_on_load_{option}", None) or ()), *more]
+        return [key for key in dict.fromkeys(keys) if not any(re.search(pattern, key) for pattern in patterns)]
 
 
-def _transformers_model(model: nn.Module) -> tuple[str, Any]:
-    """The outermost Hugging Face model, if there is exactly one, and the prefix of its names."""
-    if (library := sys.modules.get("transformers.modeling_utils")) is None:
-        return "", None
-    found = [(f"{n}." if n else "", m) for n, m in model.named_modules() if isinstance(m, library.PreTrainedModel)]
-    return found[0] if found and all(prefix.startswith(found[0][0]) for prefix, _ in found) else ("", None)
+def _pretrained_model(model: nn.Module) -> tuple[str, Any]:
+    """A prefix, and the outermost model of transformers if there is just one, or else the model under any adapters."""
+    named = [(f"{name}." if name else "", module) for name, module in model.named_modules()]
+    found = [(prefix, module) for prefix, module in named if is_transformers_model(module)]
+    if found and all(prefix.startswith(found[0][0]) for prefix, _ in found):
+        return found[0]
+    base = base_of(model)
+    return next((prefix, module) for prefix, module in named if module is base)
 
 
 def _same_values(first: Source, second: Source) -> bool:
-    if first is second:
-        return True
+    if first is second or first.shape != second.shape:
+        return first is second
     numel = torch.Size(first.shape).numel()
     for start in range(0, numel, _COMPARED_AT_ONCE):
         ours, theirs = torch.empty(2, min(_COMPARED_AT_ONCE, numel - start), dtype=first.dtype, device="cpu")

@@ -10,9 +10,9 @@ import torch
 from shardwise.checkpoint.errors import CheckpointError, DamagedError
 from shardwise.checkpoint.format.tensorfile import CODES, bytes_of
 from shardwise.checkpoint.storage import Folder
-from shardwise.engine.init.start import Source
+from shardwise.engine.init.recipe import Source
 
-SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+SINGLE, INDEX_SUFFIX = "model.safetensors", ".index.json"
 DTYPES: dict[str, torch.dtype] = {code: getattr(torch, name) for name, code in CODES.items()}
 
 _LARGEST_HEADER = 100_000_000  # the format's own limit

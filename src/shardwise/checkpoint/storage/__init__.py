@@ -8,7 +8,7 @@ from shardwise.checkpoint.storage.remote import RemoteFolder
 from shardwise.checkpoint.storage.web import WebFolder
 from shardwise.errors import UsageError
 
-__all__ = ["PARTIAL_NAME", "Folder", "Location", "open_folder"]
+__all__ = ["PARTIAL_NAME", "Folder", "Location", "open_folder", "split_name"]
 
 Location = str | os.PathLike[str]
 
@@ -23,5 +23,16 @@ def open_folder(location: Location) -> Folder:
     scheme, separator, rest = text.partition("://")
     if not separator or scheme == "file":
         return LocalFolder(os.path.abspath(os.path.expanduser(rest if separator else text)))
-    kind = WebFolder if scheme.lower() in ("http", "https") else RemoteFolder
-    return kind(f"{scheme.lower()}://{rest.rstrip('/')}")
+    kind = WebFolder if _is_web(text) else RemoteFolder
+    return kind(f"{scheme.lower()}://{rest if kind is WebFolder else rest.rstrip('/')}")
+
+
+def split_name(location: str) -> tuple[str, str]:
+    """The folder that a file is in, and its name. A URL's query, which may be a signature, stays with the folder."""
+    path, mark, query = location.partition("?") if _is_web(location) else (location, "", "")
+    parent, slash, name = path.rpartition("/")
+    return (parent or slash or ".") + mark + query, name
+
+
+def _is_web(location: str) -> bool:
+    return location.lower().startswith(("http://", "https://"))

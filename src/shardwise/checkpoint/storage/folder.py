@@ -4,12 +4,14 @@ import random
 import re
 import secrets
 import time
+import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
+from email.utils import mktime_tz, parsedate_tz
 from pathlib import Path
 from typing import Self, TypeVar
 
-from shardwise.checkpoint.errors import CheckpointError
+from shardwise.checkpoint.errors import CheckpointError, DeniedError
 from shardwise.errors import ShardwiseError
 
 T = TypeVar("T")
@@ -17,6 +19,7 @@ Chunks = Callable[[], Iterable[bytes | memoryview]]
 
 PARTIAL_NAME = re.compile(r"\.shardwise-[0-9a-f]{16}\.partial")
 BACKOFF_SECONDS = (0.5, 1.0, 2.0, 4.0)
+_LONGEST_RATE_LIMIT_SECONDS = 600.0
 
 
 class Folder(ABC):
@@ -88,6 +91,13 @@ class Folder(ABC):
 
         self.stream(name, Path(source).stat().st_size, chunks)
 
+    def upload_folder(self, source: Path) -> None:
+        for path in sorted(source.iterdir()):
+            if path.is_dir():
+                self.child(path.name).upload_folder(path)
+            else:
+                self.upload(path.name, path)
+
 
 def partial_name() -> str:
     return f".shardwise-{secrets.token_hex(8)}.partial"
@@ -95,7 +105,7 @@ def partial_name() -> str:
 
 def with_retries(verb: str, url: str, action: Callable[[], T]) -> T:
     """Run a request, and run it again after a failure that may pass."""
-    delays = iter(BACKOFF_SECONDS)
+    delays, patience = iter(BACKOFF_SECONDS), _LONGEST_RATE_LIMIT_SECONDS
     while True:
         try:
             return action()
@@ -103,11 +113,25 @@ def with_retries(verb: str, url: str, action: Callable[[], T]) -> T:
             raise
         except Exception as error:
             if isinstance(error, FileNotFoundError) and verb != "write":
+                traceback.clear_frames(error.__traceback__)  # fsspec's would keep our callers alive, in a cycle.
                 raise
-            delay = None if _is_lasting(error) else next(delays, None)
+            asked = _retry_after(error)
+            patience -= asked
+            delay = None if _is_lasting(error) or patience < 0 else BACKOFF_SECONDS[0] if asked else next(delays, None)
             if delay is None:
-                raise CheckpointError(f"could not {verb} {url}: {type(error).__name__}: {error}") from error
-            time.sleep(delay * random.SystemRandom().uniform(0.5, 1))  # Not the training's random numbers.
+                kind = DeniedError if isinstance(error, PermissionError) else CheckpointError
+                advice = f". The server asks for a pause of {asked:.0f} s" if asked else ""
+                raise kind(f"could not {verb} {url}: {type(error).__name__}: {error}{advice}") from error
+            time.sleep(asked + delay * random.SystemRandom().uniform(0.5, 1))  # Not the training's random numbers.
+
+
+def _retry_after(error: Exception) -> float:
+    """The seconds that a server's Retry-After asks for, as a number or as a date."""
+    value = (getattr(error, "headers", None) or {}).get("Retry-After", "").strip()
+    if value.isdecimal():
+        return float(value)
+    date = parsedate_tz(value)
+    return 0 if date is None else max(0, mktime_tz(date) - time.time())
 
 
 def _is_lasting(error: Exception) -> bool:

@@ -4,17 +4,20 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any
 
 import fsspec
 
+from shardwise.checkpoint.errors import CheckpointError
 from shardwise.checkpoint.storage.folder import Chunks, Folder, partial_name, with_retries
 from shardwise.errors import UsageError
 
 PART_BYTES = 32 * 2**20
 _MOST_PARTS = 9000  # S3 and R2 take 10,000.
+_DELETES_AT_ONCE = 32
 
 # In these stores an object appears whole or not at all. Each is listed with the extra that installs its client.
 _OBJECT_STORES = {"s3": "s3", "r2": "s3", "weka": "s3", "gs": "gcs", "gcs": "gcs"}
@@ -76,9 +79,16 @@ class RemoteFolder(Folder):
         return dict(found)
 
     def delete(self, names: Iterable[str]) -> None:
-        for name in names:
+        def delete_one(name: str) -> None:
             with suppress(FileNotFoundError):
                 with_retries("delete", self.url(name), partial(self._fs.rm_file, self._key(name)))
+
+        # s3fs's bulk delete would hide the keys that failed.
+        if len(names := list(names)) > 1:
+            with ThreadPoolExecutor(_DELETES_AT_ONCE) as pool:
+                list(pool.map(delete_one, names))
+        elif names:
+            delete_one(names[0])
 
     def _key(self, name: str) -> str:
         return f"{self._path}/{name}"
@@ -88,9 +98,21 @@ class RemoteFolder(Folder):
         try:
             paths = with_retries("list", self.location, lambda: listing(self._path))
         except FileNotFoundError:
-            return []
+            paths = []
+        if not paths and self._scheme in _OBJECT_STORES:
+            self._check_bucket()
         prefix = self._key("")
         return [path.removeprefix(prefix) for path in paths if path.startswith(prefix) and path != prefix]
+
+    def _check_bucket(self) -> None:
+        """The clients report a missing bucket as they do an empty folder, so a typo would pass for a new run."""
+        bucket = self._path.partition("/")[0]
+        try:
+            self._fs.info(bucket)
+        except FileNotFoundError:
+            raise CheckpointError(f"could not list {self}: there is no bucket named {bucket}") from None
+        except OSError:
+            pass  # Keys that are limited to one folder may not ask about the bucket.
 
     def _put(self, key: str, size: int, chunks: Chunks) -> None:
         part_bytes = PART_BYTES * max(1, -(-size // (PART_BYTES * _MOST_PARTS)))
@@ -124,7 +146,9 @@ def _s3_options(scheme: str, settings: dict[str, str]) -> dict[str, Any]:
     endpoint, profile = settings.get(f"{prefix}_ENDPOINT_URL"), settings.get(f"{prefix}_PROFILE")
     if scheme != "s3" and not endpoint:
         raise UsageError(f"{scheme}:// needs the service's address in the environment variable {prefix}_ENDPOINT_URL")
-    given = {name: value for name, value in (("endpoint_url", endpoint), ("profile", profile)) if value}
+    region = {"region_name": "auto"} if scheme == "r2" else None  # R2 refuses the regions of an AWS config.
+    options = {"endpoint_url": endpoint, "profile": profile, "client_kwargs": region}
+    given = {name: value for name, value in options.items() if value}
     return {"fixed_upload_size": True, **given}  # R2 refuses parts of unequal size.
 
 

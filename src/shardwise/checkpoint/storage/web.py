@@ -12,12 +12,12 @@ from collections.abc import Iterable
 from http import HTTPStatus
 from http.client import HTTPResponse
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, Self
 from urllib.error import HTTPError
 from urllib.parse import quote
 from urllib.request import Request, urlopen
 
-from shardwise.checkpoint.errors import CheckpointError
+from shardwise.checkpoint.errors import CheckpointError, DeniedError
 from shardwise.checkpoint.storage.folder import Chunks, Folder, with_retries
 from shardwise.errors import UsageError
 
@@ -27,10 +27,22 @@ _TIMEOUT_SECONDS = 60
 class WebFolder(Folder):
     def __init__(self, location: str) -> None:
         super().__init__(location)
+        # The query may hold a signature, so it is sent with each request, and is in no message.
+        address, mark, query = location.partition("?")
+        self._address, self._query = address.rstrip("/"), mark + query
         self._downloads: tempfile.TemporaryDirectory[str] | None = None
         self._downloaded: dict[str, Path] = {}
         self._lock = threading.Lock()
         self._file_locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
+
+    def __str__(self) -> str:
+        return self._address
+
+    def url(self, name: str) -> str:
+        return f"{self._address}/{name}"
+
+    def child(self, name: str) -> Self:
+        return type(self)(self.url(name) + self._query)
 
     def size(self, name: str) -> int:
         def ask() -> int:
@@ -81,15 +93,16 @@ class WebFolder(Folder):
         raise UsageError(f"{self} cannot be {verb}: http(s) is read-only, and serves one checkpoint by its full URL")
 
     def _get(self, name: str, **headers: str) -> HTTPResponse:
-        url = quote(self.url(name), safe="%/:=&?~+!$,;'@()*[]")
+        url, request = self.url(name), quote(self.url(name) + self._query, safe="%/:=&?~+!$,;'@()*[]")
         try:
-            response: HTTPResponse = urlopen(Request(url, headers=headers), timeout=_TIMEOUT_SECONDS)
+            response: HTTPResponse = urlopen(Request(request, headers=headers), timeout=_TIMEOUT_SECONDS)
         except HTTPError as error:
             error.close()
             if error.code in (HTTPStatus.NOT_FOUND, HTTPStatus.GONE):
                 raise FileNotFoundError(url) from None
             if error.code < 500 and error.code not in (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS):
-                raise CheckpointError(f"could not read {url}: {error}") from None
+                kind = DeniedError if error.code == HTTPStatus.FORBIDDEN else CheckpointError
+                raise kind(f"could not read {url}: {error}") from None
             raise
         return response
 

@@ -84,7 +84,7 @@ def _shard(model: nn.Module, plans: list[UnitPlan], sibling: Any) -> None:
         preflight.check_model(model, set(model.parameters()) - set(new.values()))
         start.check_values_exist(model, {})
         exempt = exempt_parameters(model, None)
-        build.shard_parameters(model, plans, sharding, exempt, functools.partial(start.fill_bucket, {}))
+        build.shard_parameters(model, plans, sharding, exempt, start.FirstValues({}))
 
 
 def _make_plain(model: nn.Module, name: str, alias: ShardedTensor) -> None:

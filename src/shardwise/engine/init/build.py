@@ -14,7 +14,7 @@ from shardwise.engine.sharding import Sharding
 from shardwise.engine.slot import BucketSlot
 from shardwise.engine.unit import Unit
 from shardwise.layout import FlatLayout
-from shardwise.planning.precision import sort_into_buckets
+from shardwise.planning.precision import kept_in_fp32, sort_into_buckets
 from shardwise.planning.units import UnitPlan, outsized_unit
 from shardwise.tensor.parameter import shard_in_place, sharded_parts
 
@@ -65,13 +65,14 @@ def shard_parameters(
 def place_buffers(model: nn.Module, mesh: Mesh, dtype: torch.dtype | None) -> None:
     """Give every rank the first rank's buffers, on the device. A buffer that modules share stays shared."""
     placed: dict[torch.Tensor, torch.Tensor] = {}
+    kept = kept_in_fp32(model, dtype)
     for module in model.modules():
         table = _torch.own_buffers(module)
         for name, buffer in table.items():
             if buffer is not None:
                 if buffer not in placed:
                     cast = dtype is not None and buffer.is_floating_point() and not _torch.is_batch_norm(module)
-                    placed[buffer] = _place(buffer, mesh, dtype if cast else None)
+                    placed[buffer] = _place(buffer, mesh, dtype if cast and buffer not in kept else None)
                 table[name] = placed[buffer]
 
 

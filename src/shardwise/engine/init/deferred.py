@@ -1,6 +1,7 @@
 """`deferred_init`: tensors that record what a constructor does to them, and hold no values."""
 
 import copy
+import functools
 import sys
 import weakref
 from collections.abc import Hashable, Iterator
@@ -9,21 +10,24 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from shardwise import _torch
 from shardwise._torch import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 from shardwise.comm.control.activity import frames
-from shardwise.engine.init.recipe import Memory, Recipe, Replay, Step, name_of
+from shardwise.engine.init.recipe import COPIES, Memory, Recipe, Replay, Step, digest, name_of
 from shardwise.errors import UnsupportedError
 from shardwise.tensor.operands import Call, Operator
 
 # Weights begin as one of these. Other factories, such as arange, run at once.
 _FACTORIES = {"empty", "empty_strided", "zeros", "ones", "full", "eye", "rand", "randn", "normal"}
-_OVERWRITES = {"uniform_", "normal_", "fill_", "zero_", "copy_"}
-_COPIES = {"clone", "_to_copy"}
+_OVERWRITES = {"fill_", "zero_", "copy_"}  # and whatever draws random numbers, or has `out=`
 _NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_LONGEST_CHAIN = 300  # of recorded results. More is a forward pass, which is better run at once.
 
 _alive: "weakref.WeakValueDictionary[int, DeferredTensor]" = weakref.WeakValueDictionary()
+_new_layers: "weakref.WeakValueDictionary[int, nn.Module]" = weakref.WeakValueDictionary()  # made after a block
+_adopted: "weakref.WeakValueDictionary[int, Memory]" = weakref.WeakValueDictionary()  # by their plain storage
 
 
 @contextmanager
@@ -33,6 +37,9 @@ def deferred_init() -> Iterator[None]:
     What the constructor does to each weight is recorded, and `shard` replays it one weight at a time, unless
     `weights=` supplies the value. Buffers and other tensors get their values when the block ends. Random values follow
     `torch.manual_seed` and are the same at any world size, but are not the ones that the constructor draws by itself.
+
+    Edit the model after the block. What is computed from its weights there, such as DoRA's magnitudes or the rows of a
+    resized embedding, is recorded too, and so starts from the stored weights.
     """
     earlier = list(_alive.values())
     with _Recording():  # type: ignore[no-untyped-call]
@@ -42,8 +49,12 @@ def deferred_init() -> Iterator[None]:
     del earlier
     replay = Replay()
     for tensor in tensors:
-        if tensor._memory not in waiting:
+        if tensor._memory not in waiting and not _is_waiting(tensor):
             become(tensor, replay(tensor.recipe()))
+    finished = [t for t in tensors if isinstance(t, DeferredTensor) and isinstance(t, nn.Parameter)]
+    for tensor in [t for t in finished if t._memory.built is None and not t.recipe().parameters_behind()]:
+        _mark_built(tensor)
+    _watch_plain_tensors()
 
 
 class DeferredTensor(torch.Tensor):
@@ -56,13 +67,15 @@ class DeferredTensor(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        """After the block, only edits, views and copies are still recorded."""
+        """After the block, new tensors are plain unless they are computed from a weight that may yet be loaded."""
         call = Call(Operator(func), args, kwargs or {})
         name = call.operator.name
         if name.endswith("_like") or name.startswith("new_"):
             return call.run(lambda t: torch.empty_like(t._meta, device=call.kwargs.get("device") or t.device))  # type: ignore[attr-defined]
-        recorded = call.operator.written or func.is_view or name in _COPIES or _torch.is_composite(func)
-        return _record(call) if recorded or "c10d" in func.namespace else _run_now(call)
+        recorded = call.operator.written or func.is_view or name in COPIES or _torch.is_composite(func)
+        if recorded or "c10d" in func.namespace or _can_wait(call):
+            return _record(call)
+        return _run_now(call)
 
     def recipe(self) -> Recipe:
         memory, offset = self._memory, int(self.storage_offset())
@@ -77,6 +90,8 @@ class DeferredTensor(torch.Tensor):
         if not isinstance(value, DeferredTensor):
             value = _record(Call(Operator(torch.ops.aten.clone.default), (value.detach(),), {}))
         assert isinstance(value, DeferredTensor)
+        if isinstance(self, nn.Parameter) and not self._memory.weights and not self.recipe().parameters_behind():
+            self._memory.weights.append(self.recipe())
         self._rebind(value._meta, value._memory)
 
     def tolist(self) -> Any:
@@ -90,9 +105,14 @@ class DeferredTensor(torch.Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"DeferredTensor(shape={tuple(self.shape)}, dtype={self.dtype})"
 
+    def __format__(self, spec: str) -> str:
+        return format(_value(self), spec) if spec else repr(self)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         twin = self.detach().clone().requires_grad_(self.requires_grad)
         vars(twin).update(copy.deepcopy({k: v for k, v in vars(self).items() if k not in ("_memory", "_meta")}, memo))
+        if self.recipe().original() is not None:
+            _mark_built(twin)  # The copy may be given weights of its own.
         return twin
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -121,6 +141,84 @@ def address_of(tensor: torch.Tensor) -> Hashable:
     return tensor.device, tensor.data_ptr()
 
 
+def _mark_built(parameter: Any) -> None:
+    memory = parameter._memory
+    if memory.built is None:
+        memory.built, memory.weights = len(memory.steps), []
+    memory.weights.append(parameter.recipe())
+
+
+def _is_waiting(tensor: DeferredTensor) -> bool:
+    return not all(memory.settled for memory in tensor.recipe().parameters_behind())
+
+
+def _can_wait(call: Call) -> bool:
+    operands = call.tensors()
+    deferred = [tensor for tensor in operands if isinstance(tensor, DeferredTensor)]
+    is_dense = all(
+        t.layout == torch.strided and not _torch.is_wrapper(t) for t in operands if type(t) is not DeferredTensor
+    )
+    return (
+        is_dense
+        and any(map(_is_waiting, deferred))
+        and all(len(t.recipe().ancestors()) < _LONGEST_CHAIN for t in deferred)
+    )
+
+
+@functools.cache
+def _watch_plain_tensors() -> None:
+    """Layers that are made after the block have plain parameters, which may then be given recorded values."""
+
+    def note(module: nn.Module, name: str, parameter: Any) -> None:
+        if _alive and type(parameter) is nn.Parameter:
+            _new_layers[id(module)] = module
+
+    def before_assigning(tensor: torch.Tensor, value: torch.Tensor) -> torch.Tensor | None:
+        if isinstance(value, DeferredTensor) and type(tensor) in (torch.Tensor, nn.Parameter):
+            return _defer(tensor, value._meta, value._memory)
+        return None
+
+    register_module_parameter_registration_hook(note)
+    _torch.before_data_is_set_to_a_wrapper(before_assigning)
+
+
+def _defer(tensor: torch.Tensor, meta: torch.Tensor, memory: Memory) -> torch.Tensor:
+    """The opposite of `become`. Returns the tensor's old contents."""
+    twin, is_parameter = _wrap(meta, memory).requires_grad_(tensor.requires_grad), isinstance(tensor, nn.Parameter)
+    del _alive[id(twin)]
+    _torch.swap_contents(tensor, twin)
+    vars(tensor).update(vars(twin), **{_torch.PARAMETER_MARK: True} if is_parameter else {})
+    _alive[id(tensor)] = tensor  # type: ignore[assignment]
+    return twin
+
+
+def _adopt(target: torch.Tensor) -> None:
+    """If `target` is a view of a new layer's parameter, record that parameter from now on."""
+    address = _torch.storage_id(target)
+    for layer in reversed(list(_new_layers.values())):
+        for parameter in _torch.own_parameters(layer).values():
+            if type(parameter) is nn.Parameter and _torch.storage_id(parameter) == address:
+                assert parameter is not None
+                before = torch.empty(0, dtype=torch.uint8, device=parameter.device).set_(parameter.untyped_storage())
+                step = Step(torch.ops.aten.clone.default, (before,), {}, torch.get_default_dtype(), None, output=0)
+                _adopted[address] = memory = Memory(
+                    before.nbytes, before.device, [step], plain=(before, digest(before))
+                )
+                _defer(parameter, _meta_view(parameter), memory)
+                return
+
+
+def _as_adopted(tensor: torch.Tensor) -> torch.Tensor:
+    is_plain = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided
+    memory = _adopted.get(_torch.storage_id(tensor)) if is_plain else None
+    return tensor if memory is None else _wrap(_meta_view(tensor), memory)
+
+
+def _meta_view(tensor: torch.Tensor) -> torch.Tensor:
+    whole = torch.empty(tensor.untyped_storage().nbytes() // tensor.itemsize, dtype=tensor.dtype, device="meta")
+    return whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
 class _Recording(_torch.DispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -143,6 +241,12 @@ def _record(call: Call) -> Any:
         )
     if _torch.is_composite(func):
         return _torch.run_composite(func, *call.args, **call.kwargs)
+    if len(written) == 1 and not isinstance(written[0], DeferredTensor) and _can_wait(call):
+        _adopt(target := written[0])
+        args, kwargs = tree_map_only(torch.Tensor, _as_adopted, call[1:])
+        if isinstance((call := Call(call.operator, args, kwargs)).written()[0], DeferredTensor):
+            _record_write(call, call.written())
+            return target
     if any(not isinstance(tensor, DeferredTensor) for tensor in written) or _NEEDS_VALUES.intersection(func.tags):
         return _run_now(call)
     if str(call.kwargs.get("device")) == "meta":
@@ -165,13 +269,10 @@ def _record_write(call: Call, written: list[Any]) -> Any:
         if tensor._meta.shape != shape:
             _follow_meta(tensor)
     target, memories = written[0], tuple({tensor._memory: None for tensor in written})
-    overwrites = (
-        call.operator.name in _OVERWRITES
-        and target.is_contiguous()
-        and target.nbytes == target._memory.nbytes
-        and all(getattr(other, "_memory", None) is not target._memory for other in call.tensors()[1:])
-    )
-    step = _step(call)._replace(written=memories, overwrites=overwrites)
+    fills = call.operator.name in _OVERWRITES or call.operator.random or call.kwargs.get("out") is target
+    fills &= sum(getattr(tensor, "_memory", None) is target._memory for tensor in call.tensors()) == 1
+    overwrites = fills and len(memories) == 1 and target.is_contiguous() and target.nbytes == target._memory.nbytes
+    step = _step(call)._replace(written=memories, overwrites=overwrites, fills=target.recipe() if fills else None)
     for memory in memories:
         memory.steps.append(step)
     returns = len(_torch.schema(call.operator.func).returns)
@@ -189,7 +290,8 @@ def _record_results(call: Call, results: Any) -> Any:
         if isinstance(meta, torch.Tensor):
             if (memory := memories.get(_torch.storage_id(meta))) is None:
                 step = step or _step(call)
-                memory = Memory(meta.untyped_storage().nbytes(), torch.device(device), [step._replace(output=index)])
+                making = step._replace(output=index, like=meta)
+                memory = Memory(meta.untyped_storage().nbytes(), torch.device(device), [making])
             leaves[index] = _wrap(meta, memory)
     return tree_unflatten(leaves, structure)
 
@@ -210,7 +312,7 @@ def _follow_meta(tensor: DeferredTensor) -> None:
 
 def _step(call: Call) -> Step:
     def frozen(tensor: torch.Tensor) -> Recipe | torch.Tensor:
-        return tensor.recipe() if isinstance(tensor, DeferredTensor) else tensor.detach().clone()
+        return tensor.recipe() if isinstance(tensor, DeferredTensor) else _constant(tensor.detach())
 
     seed = None
     if call.operator.random:
@@ -218,6 +320,13 @@ def _step(call: Call) -> Step:
         seed = int(torch.randint(2**62, (), generator=generator, device=generator.device if generator else "cpu"))
     args, kwargs = tree_map_only(torch.Tensor, frozen, _without_generator(call)[1:])
     return Step(call.operator.func, args, kwargs, torch.get_default_dtype(), seed)
+
+
+def _constant(tensor: torch.Tensor) -> torch.Tensor:
+    """DoRA adds zeros to every weight, and copies of those would be as large as the model."""
+    if tensor.layout == torch.strided and tensor.numel() > 1 and tensor.is_contiguous() and not tensor.any():
+        return tensor.new_zeros(()).expand(tensor.shape)
+    return tensor.clone()
 
 
 def _without_generator(call: Call) -> Call:
@@ -236,7 +345,13 @@ def _run_now(call: Call) -> Any:
 
 
 def _value(tensor: DeferredTensor) -> torch.Tensor:
-    return Replay()(tensor.recipe())
+    """`shard` finds out whether stored weights would have given the same."""
+    value = Replay()(recipe := tensor.recipe())
+    if waiting := [memory for memory in recipe.parameters_behind() if not memory.settled]:
+        seen = recipe, digest(value)
+        for memory in waiting:
+            memory.reads.append(seen)
+    return value
 
 
 def _wrap(meta: torch.Tensor, memory: Memory) -> DeferredTensor:

@@ -1,7 +1,6 @@
 """Where a model's first values come from: stored weights, a recorded initialisation, or rank 0's own tensors."""
 
-from collections.abc import Callable, Collection, Mapping
-from typing import NamedTuple
+from collections.abc import Collection
 
 import torch
 from torch import nn
@@ -11,25 +10,11 @@ from shardwise.comm.mesh import Mesh
 from shardwise.engine.bucket import Bucket
 from shardwise.engine.init.build import fill_from_first_rank
 from shardwise.engine.init.deferred import DeferredTensor, become
-from shardwise.engine.init.recipe import Replay
+from shardwise.engine.init.recipe import Replay, Source
 from shardwise.errors import UsageError
 from shardwise.planning.precision import exempt_parameters
 
-
-class Source(NamedTuple):
-    """A stored tensor. `read(start, target)` fills the 1-D `target` from that element on, in row-major order."""
-
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    read: Callable[[int, torch.Tensor], None]
-
-    def whole(self, dtype: torch.dtype | None = None) -> torch.Tensor:
-        result = torch.empty(self.shape, dtype=dtype or self.dtype, device="cpu")
-        self.read(0, result.view(-1))
-        return result
-
-
-Sources = Mapping[torch.Tensor, Source]  # by parameter or buffer
+Sources = dict[torch.Tensor, Source]  # by parameter or buffer
 
 
 def check_values_exist(model: nn.Module, sources: Sources) -> None:
@@ -63,8 +48,9 @@ def find_exempt(model: nn.Module, compute: torch.dtype | None, sources: Sources,
 
 
 def fill_unsharded(model: nn.Module, ignored: Collection[nn.Parameter], sources: Sources) -> None:
-    """Buffers and ignored parameters, which each rank holds whole."""
-    for tensor in (*model.buffers(), *ignored):
+    """Buffers, ignored parameters and other tensors of the modules, which each rank holds whole."""
+    others = [value for module in model.modules() for value in vars(module).values() if type(value) is DeferredTensor]
+    for tensor in (*model.buffers(), *ignored, *others):
         if (source := sources.get(tensor)) is None:
             if isinstance(tensor, DeferredTensor):
                 become(tensor, Replay()(tensor.recipe()))
@@ -74,27 +60,42 @@ def fill_unsharded(model: nn.Module, ignored: Collection[nn.Parameter], sources:
             tensor.copy_(source.whole())
 
 
-def fill_bucket(sources: Sources, bucket: Bucket, parameters: list[nn.Parameter]) -> None:
+class FirstValues:
     """A `build.Fill`. Stored weights need no messages: each rank reads its own ranges."""
-    if not any(parameter in sources or _is_empty(parameter) for parameter in parameters):
-        fill_from_first_rank(bucket, parameters)
-        return
-    mesh = bucket.mesh
-    for slot, parameter in zip(bucket.slots.values(), parameters, strict=True):
-        start, stop = slot.placement.span(mesh.index)
-        if parameter not in sources:
-            slot.local.copy_(_from_first_rank(parameter, slot.label, mesh).view(-1)[start:stop])
-        elif stop > start:
-            sources[parameter].read(start, slot.local)
-        if isinstance(parameter, DeferredTensor):
-            become(parameter, torch.empty_like(parameter, device="meta"))
+
+    def __init__(self, sources: Sources) -> None:
+        self._sources = sources
+        self._replays: dict[object, Replay] = {}
+
+    def __call__(self, bucket: Bucket, parameters: list[nn.Parameter]) -> None:
+        if not any(parameter in self._sources or _is_empty(parameter) for parameter in parameters):
+            fill_from_first_rank(bucket, parameters)
+            return
+        mesh = bucket.mesh
+        for slot, parameter in zip(bucket.slots.values(), parameters, strict=True):
+            start, stop = slot.placement.span(mesh.index)
+            if parameter not in self._sources:
+                value = _from_first_rank(parameter, slot.label, mesh, self._replay(bucket.unit, parameter))
+                slot.local.copy_(value.view(-1)[start:stop])
+            elif stop > start:
+                self._sources[parameter].read(start, slot.local)
+            if isinstance(parameter, DeferredTensor):
+                become(parameter, torch.empty_like(parameter, device="meta"))
+
+    def _replay(self, unit: object, parameter: torch.Tensor) -> Replay:
+        """A unit's edits share one, since a weight and its adapters may all come from the same SVD."""
+        if not isinstance(parameter, DeferredTensor) or parameter.recipe().parameters_behind() == [parameter._memory]:
+            return Replay(mark_gaps=True)
+        if unit not in self._replays:
+            self._replays = {unit: Replay(mark_gaps=True)}
+        return self._replays[unit]
 
 
-def _from_first_rank(parameter: torch.Tensor, name: str, mesh: Mesh) -> torch.Tensor:
+def _from_first_rank(parameter: torch.Tensor, name: str, mesh: Mesh, replay: Replay) -> torch.Tensor:
     if mesh.group.rank != 0:
         value = torch.empty(parameter.shape, dtype=parameter.dtype, device=mesh.device)
     elif isinstance(parameter, DeferredTensor):
-        value = Replay(mark_gaps=True)(parameter.recipe())
+        value = replay(parameter.recipe())
     else:
         value = parameter.detach()
     value = mesh.broadcast(value, f"initialising {name}")

@@ -1,0 +1,109 @@
+"""Asks a model's own class what it saves, for libraries that follow the hub's `save_pretrained` convention."""
+
+import sys
+from contextvars import ContextVar
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from shardwise import _torch
+from shardwise.checkpoint.entries import unwrap
+from shardwise.checkpoint.interop.safetensors_reader import SINGLE, read_header
+from shardwise.checkpoint.shards import whole
+from shardwise.checkpoint.storage import open_folder
+
+_PROBE = "shardwise_probe"
+_probing = ContextVar("probing", default=False)
+
+
+class _CallsExport(BaseException):
+    pass
+
+
+class SavedFiles(NamedTuple):
+    weights: str  # the name of the file that holds the state dict
+    texts: dict[str, str]
+
+
+def is_transformers_model(module: object) -> bool:
+    library = sys.modules.get("transformers.modeling_utils")  # Slow to import, and if nobody has, there are none.
+    return library is not None and isinstance(module, library.PreTrainedModel)
+
+
+def base_of(model: nn.Module) -> Any:
+    """The model under its wrappers and peft."""
+    inner: Any = unwrap(model)
+    return inner.get_base_model() if hasattr(inner, "get_base_model") else inner
+
+
+def saves_itself(model: nn.Module) -> bool:
+    """The models of transformers and peft do too, but their files are known."""
+    is_known = is_transformers_model(model) or hasattr(type(model), "get_base_model")
+    return hasattr(type(model), "save_pretrained") and hasattr(type(model), "from_pretrained") and not is_known
+
+
+def end_probe() -> None:
+    """For `export`, which a class's `save_pretrained` may itself call."""
+    if _probing.get():
+        raise _CallsExport
+
+
+def saved_files(model: nn.Module) -> SavedFiles | None:
+    """If the class writes its state dict as it is, beside its config. A copy with one tiny weight shows that."""
+    if not saves_itself(model) or _probing.get():
+        return None
+    shell: Any = _torch.module_with(model, {_PROBE: nn.Parameter(torch.zeros(1, device="cpu"))}, {}, {})
+    token = _probing.set(True)
+    with TemporaryDirectory(prefix="shardwise-") as draft:
+        try:
+            shell.save_pretrained(draft)
+        except _CallsExport:
+            return SavedFiles(SINGLE, {})
+        except Exception:  # It needs more of the model, so it does more than that.
+            return None
+        finally:
+            _probing.reset(token)
+        names = {path.name for path in Path(draft).iterdir()} - {"README.md"}
+        texts = {name: Path(draft, name).read_text("utf-8") for name in sorted(names) if name.endswith(".json")}
+        weights, *others = sorted(names - texts.keys()) or [""]
+        if others or not weights.endswith(".safetensors") or [*read_header(open_folder(draft), weights)] != [_PROBE]:
+            return None
+    return SavedFiles(weights, texts)
+
+
+def remote_code(model: Any) -> dict[str, str]:
+    """The source files that transformers saves with a model whose code is not its own. Its config then names them."""
+    custom = [part for part in (model, model.config) if getattr(part, "_auto_class", None) is not None]
+    if not custom:
+        return {}
+    with TemporaryDirectory(prefix="shardwise-") as draft:
+        for part in custom:
+            sys.modules["transformers.dynamic_module_utils"].custom_object_save(part, draft, config=model.config)
+        return {path.name: path.read_text("utf-8") for path in Path(draft).glob("*.py")}
+
+
+def plain_copy(model: nn.Module, *, keep: bool) -> Any:
+    """A whole model on the CPU, for saving code that is not ours. All ranks gather, and those that `keep` get it."""
+    copies: dict[Any, Any] = {}
+
+    def plain(tensor: torch.Tensor | None) -> Any:
+        if tensor is not None and tensor not in copies:
+            value = whole(tensor)
+            value = value.cpu() if keep else torch.empty_like(value, device="meta")
+            copies[tensor] = nn.Parameter(value, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else value
+        return None if tensor is None else copies[tensor]
+
+    def twin(module: nn.Module) -> Any:
+        if module not in copies:
+            parameters = {name: plain(each) for name, each in _torch.own_parameters(module).items()}
+            buffers = {name: plain(each) for name, each in _torch.own_buffers(module).items()}
+            children = {name: None if each is None else twin(each) for name, each in _torch.own_modules(module).items()}
+            copies[module] = _torch.module_with(module, parameters, buffers, children)
+            vars(copies[module]).pop("forward", None)  # `recompute=` bound it to the original.
+        return copies[module]
+
+    result = twin(unwrap(model))
+    return result if keep else None

@@ -1,0 +1,104 @@
+"""Two jobs that write to one folder: the second is refused, and a dead job keeps nobody out."""
+
+import json
+import os
+import time
+
+import pytest
+import torch
+
+import shardwise
+from shardwise.checkpoint.errors import CheckpointError
+from shardwise.checkpoint.storage import claim, open_folder
+from tests.ranks import rank_outcomes, run_ranks
+
+
+def another_job(action, on_network=False):
+    def job(rank):
+        if on_network:
+            claim.is_on_network = lambda path: True
+        action()
+
+    return rank_outcomes(job, 1, backend=None)[0].error
+
+
+@pytest.mark.parametrize("kind", ["disk", "network", "s3"])
+def test_the_second_job_is_refused_until_the_first_is_done(kind, tmp_path, request, monkeypatch):
+    root = request.getfixturevalue("s3") if kind == "s3" else str(tmp_path / "run")
+    monkeypatch.setattr(claim, "is_on_network", lambda path: kind == "network")
+    first = shardwise.Checkpoints(root, keep=1)
+    first.save(1, {"job": 1})
+    assert open_folder(root).exists(claim.LEASE) == (kind != "disk")
+
+    def second():
+        state, checkpoints = {"job": None}, shardwise.Checkpoints(root, keep=1)
+        assert checkpoints.resume(state) == 1  # Reading takes no claim.
+        for write in (lambda: shardwise.save(root, state), lambda: shardwise.export(torch.nn.Linear(1, 1), root)):
+            with pytest.raises(CheckpointError, match=r"another job.* is writing to"):
+                write()
+        checkpoints.save(2, state, wait=False).result()
+
+    assert "CheckpointError: another job" in another_job(second, kind == "network")
+    shardwise.Checkpoints(root).save(1, {"job": 1})  # A process is no rival to itself.
+    assert first.steps() == [1]
+    del first
+    assert open_folder(root).names() == ["step-00000001"]
+
+    def killed():
+        (kept := shardwise.Checkpoints(root, keep=1)).save(2, {"job": 2})
+        os._exit(len(kept.steps()))
+
+    another_job(killed, kind == "network")
+    shardwise.Checkpoints(root, keep=1).save(3, {"job": 3})
+    assert open_folder(root).names() == ["step-00000003"]
+
+
+def test_a_lease_of_another_host_lasts_while_it_is_renewed(tmp_path, monkeypatch):
+    monkeypatch.setattr(claim, "is_on_network", lambda path: True)
+    lease = {"token": "theirs", "renewals": 1, "machine": ["far"], "pid": 7}
+    (tmp_path / claim.LEASE).write_text(json.dumps(lease))
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            time, "sleep", lambda _: (tmp_path / claim.LEASE).write_text(json.dumps({**lease, "renewals": 2}))
+        )
+        with pytest.raises(CheckpointError, match=r"another job \(process 7 on far\)"):
+            shardwise.save(tmp_path, {"job": 2})
+    monkeypatch.setattr(claim, "RENEW_SECONDS", 0.01)
+    with claim.Claim(open_folder(tmp_path)) as held:
+        held.take()
+        while json.loads((tmp_path / claim.LEASE).read_text())["renewals"] < 3:
+            time.sleep(0.01)
+    assert os.listdir(tmp_path) == []
+
+
+def test_a_job_that_lost_its_lease_in_mid_save_replaces_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(claim, "is_on_network", lambda path: True)
+    shardwise.save(tmp_path, {"weights": torch.ones(1)})
+    before, stream = set(os.listdir(tmp_path)), type(open_folder(tmp_path)).stream
+
+    def slow_stream(folder, name, *rest):
+        stream(folder, name, *rest)
+        if name.endswith(".safetensors"):
+            (tmp_path / claim.LEASE).write_text(json.dumps({"token": "theirs", "machine": ["far"], "pid": 7}))
+
+    monkeypatch.setattr(type(open_folder(tmp_path)), "stream", slow_stream)
+    with pytest.raises(CheckpointError, match="another job"):
+        shardwise.save(tmp_path, {"weights": torch.zeros(1)})
+    shardwise.load(tmp_path, state := {"weights": None})
+    assert state["weights"] == 1 and set(os.listdir(tmp_path)) == {*before, claim.LEASE}
+
+
+def test_a_child_that_outlives_the_job_does_not_keep_its_claim(tmp_path):
+    def job(rank):
+        reading, writing = os.pipe()
+        (checkpoints := shardwise.Checkpoints(tmp_path)).save(1, {})
+        if not (child := os.fork()):
+            os.read(reading, 1)
+            os._exit(0)
+        held = os.listdir(f"/proc/{child}/fd")
+        while any(os.path.realpath(f"/proc/{child}/fd/{each}") == str(tmp_path) for each in held):
+            time.sleep(0.01)
+        os.write(writing, b"x")
+        return os.waitpid(child, 0)[1], checkpoints.steps()
+
+    assert run_ranks(job, 1, seconds=30) == [(0, [1])]

@@ -1,0 +1,32 @@
+import sys
+import time
+
+import pytest
+
+from tests.hosts import started
+
+# In place of the interpreter: a rank that needs two seconds to save after a signal.
+RANK = """#!/bin/sh
+trap 'sleep 2; touch saved-$RANK; exit' TERM
+touch started-$RANK
+while true; do sleep 0.05; done
+"""
+LAUNCH = """
+import sys
+from shardwise.launch import start_ranks
+sys.executable = "./rank"
+sys.exit(start_ranks(2, [], int(sys.argv[1])))
+"""
+
+
+@pytest.mark.parametrize(("seconds", "saved"), [(100, 2), pytest.param(0, 0, marks=pytest.mark.slow)])
+def test_ranks_have_the_time_to_stop_that_we_give_them_on_every_torch(tmp_path, seconds, saved):
+    (tmp_path / "rank").write_text(RANK)
+    (tmp_path / "rank").chmod(0o755)
+    with started(sys.executable, "-c", LAUNCH, seconds, cwd=tmp_path) as process:
+        while len(list(tmp_path.glob("started-*"))) < 2:
+            assert process.poll() is None, process.stdout.read()
+            time.sleep(0.02)
+        process.terminate()
+        assert process.wait(60) == 143
+    assert len(list(tmp_path.glob("saved-*"))) == saved

@@ -1,0 +1,1 @@
+"""A tiny copy of each architecture in transformers, sharded and compared with one plain process."""
