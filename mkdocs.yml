@@ -8,6 +8,7 @@ nav:
       - The contract: contract.md
       - Choosing options: options.md
       - Memory: memory.md
+      - Pretrained models: pretrained.md
       - Checkpoints: checkpoints.md
       - Trainer, Lightning and Accelerate: trainers.md
       - Loader: loader.md
@@ -23,6 +24,7 @@ nav:
       - shardwise check: check.md
   - Reference:
       - API: api.md
+      - Models: models.md
       - Errors: errors.md
       - The checkpoint format: checkpoint-format.md
       - Architecture: architecture.md

@@ -60,6 +60,6 @@ def become_one_rank_of(world):
     mesh.make_comm_stream = lambda *_: stream.CommStream()
     torch.is_autocast_enabled = lambda *_: False  # It does not know the meta device.
     # There are no values to start from.
-    start.check_values_exist = start.fill_bucket = lambda *_: None
+    start.check_values_exist = start.FirstValues.__call__ = lambda *_: None
     preflight.address_of = id
     return counting

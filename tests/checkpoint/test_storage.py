@@ -140,7 +140,7 @@ def test_other_fsspec_file_systems_and_file_urls(tmp_path):
 
 @pytest.fixture
 def web(tmp_path):
-    """Serves `tmp_path`. `faults` are the statuses of the next answers; "cut" ends one early; a dict is a 429's header."""
+    """Serves `tmp_path`. `faults` are the next answers: a status, "cut" to end early, or the header of a 429."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):

@@ -1,6 +1,8 @@
 """Tiny configs, made from each type's default one."""
 
+import inspect
 import re
+from pathlib import Path
 
 import transformers
 
@@ -34,6 +36,7 @@ OVERRIDES = {
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "deepseek_v2|dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
     "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1, "use_cache": False},
+    "gemma3": {"mm_tokens_per_image": 4},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoehybrid|kimi_linear": {"layer_types": ["linear_attention", "full_attention"] * 2},
     "hunyuan_v1_.*|ministral": {"head_dim": 16},
@@ -42,6 +45,7 @@ OVERRIDES = {
     "mamba2": {"num_heads": 8},
     "nemotron": {"num_key_value_heads": 2},
     "reformer": {"axial_pos_shape": [4, 4], "axial_pos_embds_dim": [32, 32], "max_position_embeddings": 16},
+    "(u?m)?t5|longt5|switch_transformers": {"decoder_start_token_id": 0},
     "xmod": {"default_language": "en_XX"},
     "zamba2?": {
         "layers_block_type": ["linear_attention", "hybrid"] * 2,
@@ -53,26 +57,40 @@ OVERRIDES = {
 STEEP = ("gemma3n", "gemma4")  # At the usual learning rate, these magnify rounding errors.
 
 
-def shrink(config, overrides):
+def shrink(config, overrides, is_part=False):
     """A tiny config of the same class. Lists with an entry a layer keep their ends, and so most kinds of layer."""
     fields, depth = {}, getattr(config, "num_hidden_layers", None)
     for name, value in vars(config).items():
         if getattr(type(config), name, None) == "auto":
             continue
         if isinstance(value, transformers.PreTrainedConfig):
-            fields[name] = shrink(value, {})
+            fields[name] = shrink(value, {}, is_part=True)
         elif isinstance(value, list | tuple) and len(value) == depth and depth > LAYERS:
             fields[name] = value[: LAYERS // 2] + value[-LAYERS // 2 :]
         elif name == "depths":
             fields[name] = [1] * len(value)
         elif type(value) is int and re.search(r"_token_(id|index)$", name):
             fields[name] = value if value < VOCABULARY else VOCABULARY - 1 - len(fields) % 20
-        elif type(value) in (int, float) and value > 0:
-            if (small := next((v for rule, v in RULES.items() if re.fullmatch(rule, name)), None)) is not None:
-                fields[name] = type(value)(small)
+        elif type(value) in (int, float) and value > 0 and (rules := [r for r in RULES if re.fullmatch(r, name)]):
+            fields[name] = type(value)(RULES[rules[0]])
     if "kv_lora_rank" in fields:  # Latent attention has a key for every head.
         fields.update(num_key_value_heads=4, **{name: 8 for name in ["head_dim"] if name in fields})
+    if (
+        type(getattr(config, "patch_size", None)) is int
+        and type(getattr(config, "image_size", None)) is int
+        and is_part
+    ):
+        fields["image_size"] = 4 * config.patch_size
+    if isinstance(rope := getattr(config, "rope_parameters", None), dict) and is_part and _has_mrope(config):
+        pairs = int(fields.get("head_dim", 16) * rope.get("partial_rotary_factor", 1)) // 2
+        fields["rope_parameters"] = rope | {"mrope_section": [pairs // 4, pairs // 4, pairs - pairs // 4 * 2]}
     return type(config)(**fields | overrides)
+
+
+def _has_mrope(config):
+    """Whether a head's rotary pairs are split between time, height and width."""
+    sources = Path(inspect.getfile(type(config))).parent.glob("modeling_*.py")
+    return hasattr(config, "vocab_size") and any("mrope_section" in path.read_text() for path in sources)
 
 
 def tiny_config(name, decoder):
