@@ -47,15 +47,15 @@ def become_one_rank_of(world):
     dist.init_process_group("fake", store=FakeStore(), rank=RANK, world_size=world)
     counting = CountingGroup()
 
-    def open_communicator(store, ranks, me, device, timeout):
+    def open_communicator(store, ranks, me, device, watchdog):
         return communicator.Communicator(counting if len(ranks) > 1 else None, ranks.index(me), len(ranks))
 
     def everyone_agrees(rounds, mine):
         rounds.decision = mine | {"values": [(rank, value) for _, value in mine["values"] for rank in range(world)]}
 
     communicator.open_communicator, tree.Rounds.post = open_communicator, everyone_agrees
-    channel.private_gloo = lambda *_: None
-    group.rendezvous = lambda *_: (dist.HashStore(), [(False, "one host")] * world)
+    channel.private_gloo = lambda *_, **__: None
+    group.meet = lambda *_: dist.HashStore()
     device.choose_device = lambda *_: META
     mesh.make_comm_stream = lambda *_: stream.CommStream()
     torch.is_autocast_enabled = lambda *_: False  # It does not know the meta device.

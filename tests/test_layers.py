@@ -32,6 +32,7 @@ LAYERS = [
     "tensor",
     "comm",
     "containers",
+    "dealing",
     "layout",
     "_torch",
     "_torch_names",

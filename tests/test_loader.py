@@ -167,3 +167,46 @@ def test_ranks_along_a_meshs_other_axes_get_the_same_share():
 def test_misuse_is_refused(misuse, message):
     with pytest.raises(ShardwiseError, match=message):
         misuse()
+
+
+def shares_by_cost(monkeypatch, data, batch_size, ranks, position=0, **options):
+    """For each step, each rank's samples and weight."""
+    by_rank = []
+    for rank in range(ranks):
+        monkeypatch.setenv("RANK", str(rank))
+        monkeypatch.setenv("WORLD_SIZE", str(ranks))
+        loader = Loader(data, batch_size, collate=list, device="cpu", **options)
+        loader.load_state_dict(loader.state_dict() | {"position": position})
+        by_rank.append([(share, loader.weight) for share in loader])
+    return list(zip(*by_rank, strict=True))
+
+
+def test_dealing_by_cost_keeps_each_batch_and_evens_out_the_ranks(monkeypatch):
+    lengths = torch.empty(64 * 20 + 3).log_normal_(6, 0.8, generator=torch.Generator().manual_seed(0)).tolist()
+    plain = shares_by_cost(monkeypatch, lengths, 64, 1, shuffle=True)
+    for ranks, first in [(4, 0), (3, 7)]:
+        dealt = shares_by_cost(monkeypatch, lengths, 64, ranks, 64 * first, shuffle=True, cost=float)
+        for [(batch, _)], shares in zip(plain[first:], dealt, strict=True):
+            assert sorted(sample for share, _ in shares for sample in share) == sorted(batch)
+            weighted = sum(weight * sum(share) / len(share) for share, weight in shares if share) / ranks
+            assert weighted == pytest.approx(sum(batch) / len(batch))
+            assert len(batch) < 64 or max(sum(share) for share, _ in shares) <= 1.03 * sum(batch) / ranks
+
+
+def test_a_stream_is_dealt_by_cost_too(monkeypatch):
+    stream = type("Stream", (), {"__iter__": lambda self: iter(["a", "bbbb", "c", "dd"])})()
+    assert shares_by_cost(monkeypatch, stream, 4, 2, cost=len) == [((["bbbb"], 0.5), (["a", "c", "dd"], 1.5))]
+
+
+@pytest.mark.parametrize(
+    ("cost", "message"),
+    [
+        (lambda _: -1, "0 or more"),
+        (lambda _: None, "gave None"),
+        (lambda _: torch.rand(()), "two values"),
+        (3, "function"),
+    ],
+)
+def test_a_cost_that_ranks_could_not_agree_on_is_refused(cost, message):
+    with pytest.raises(ShardwiseError, match=message):
+        list(Loader([1, 2], 2, cost=cost))

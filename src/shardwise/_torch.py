@@ -34,6 +34,10 @@ def default_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
 
 
+# A thread that has one of these on its stack is compiling.
+COMPILER_MODULES = ("torch._dynamo.convert_frame", "torch._inductor.compile_fx")
+
+
 def sequence_numbers() -> dict[tuple[str, str], int]:
     """How many operations have been started here, by process group and backend, where the backend counts them."""
     counts = {}

@@ -55,6 +55,7 @@ def shard(
     weights: Weights = None,
     transport: Literal["auto", "network", "shared_memory"] = "auto",
     timeout: float | timedelta | None = None,
+    patience: float | timedelta | None = None,
 ) -> ModelT:
     """Shard `model` over the ranks, in place, and return it. Every rank calls this, and rank 0's weights count.
 
@@ -81,21 +82,24 @@ def shard(
             name (perhaps with "@revision"), or a checkpoint. With `deferred_init`, the model never exists whole.
         transport: "shared_memory" for CPU ranks on one host, "network" for any, or "auto".
         timeout: How long to wait, in seconds, before naming a rank as stuck. By default, 30 minutes.
+        patience: How long to wait, in seconds, for a rank that is late, before going on without it by a slow path. By
+            default five times the longest recent step, at least 20 seconds, and longer while it is seen to be working.
     """
     _torch.require_all()
     level = _choice("stage", 3 if stage is None else stage, (0, 1, 2, 3))
     away = resolve_offload(offload)
     way_name = _transport(transport, away)
     limit = None if memory is None else parse_size(memory)
-    seconds = _seconds(timeout)
+    seconds, delay = _seconds("timeout", timeout), _seconds("patience", patience)
     was_on = _device_of(model)
     place = devices.choose_device(device, was_on)
     dtypes = _precision(precision, place)
     ahead, files = _prefetch(prefetch), mapped_files(away)
-    start_process_group(place)
+    start_process_group(place, seconds)
     ranks = data_ranks(mesh, seconds)
 
     with RankGroup.join(ranks.ranks, seconds) as group, ExitStack() as contexts:
+        group.barriers.patience.chosen = delay or group.barriers.patience.chosen
         place = settle_on_device(group, device, was_on)
         settings = Settings(level, ahead, dtypes, files or host_memory(away, place), parking_hooks(away, place))
         ignored = set() if ignore is None else select_parameters(model, ignore, "ignore")
@@ -203,10 +207,10 @@ def _prefetch(prefetch: int | None) -> int:
     return 1 if prefetch is None else prefetch
 
 
-def _seconds(timeout: float | timedelta | None) -> float | None:
-    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+def _seconds(option: str, value: float | timedelta | None) -> float | None:
+    seconds = value.total_seconds() if isinstance(value, timedelta) else value
     if seconds is not None and not (isinstance(seconds, int | float) and seconds > 0):
-        raise UsageError(f"timeout={timeout!r}: expected a positive number of seconds, or a timedelta")
+        raise UsageError(f"{option}={value!r}: expected a positive number of seconds, or a timedelta")
     return seconds
 
 

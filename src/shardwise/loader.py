@@ -18,18 +18,22 @@ import torch.distributed as dist
 import xxhash
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
+from shardwise.checkpoint import random_state
+from shardwise.checkpoint.stop import leave_signals_to_parent
 from shardwise.comm import device as devices
 from shardwise.comm import launcher
+from shardwise.comm.group import current_timeout
 from shardwise.comm.mesh_option import MeshLike, data_ranks
 from shardwise.containers import parts_of, rebuilt
+from shardwise.dealing import costs_of, deal
 from shardwise.errors import UsageError
 
 
 class Loader:
     """Gives each rank its share of every global batch, on its device.
 
-    Every rank takes the same number of steps, and each sample goes to exactly one rank. Shares differ by at most one
-    sample; a rank that gets none is given a batch of the usual structure with no rows.
+    Every rank takes the same number of steps, and each sample goes to exactly one rank. Without `cost`, shares differ
+    by at most one sample. A rank that gets none is given a batch of the usual structure with no rows.
 
     A `for` loop runs to the end of the current epoch. Put the loader in the state that you `save`, and it resumes
     after the last batch that it gave, on any number of ranks.
@@ -44,6 +48,8 @@ class Loader:
         device: Where tensors go. The default is this rank's accelerator, or the CPU if there is none.
         prefetch: How many batches are on their way to the device while you work on one.
         workers: Processes that read and collate for this rank. With 0 the rank does it itself.
+        cost: Gives a sample's cost, such as its length. Each batch is then dealt so that the ranks' costs are as equal
+            as may be. Every rank reads the whole batch to find them.
 
     Attributes:
         epoch: The epoch of the current batch, from 0.
@@ -63,14 +69,17 @@ class Loader:
         device: torch.device | str | None = None,
         prefetch: int = 2,
         workers: int = 0,
+        cost: Callable[[Any], float] | None = None,
     ) -> None:
         for name, value, least in (("batch_size", batch_size, 1), ("prefetch", prefetch, 0), ("workers", workers, 0)):
             if not isinstance(value, int) or value < least:
                 raise UsageError(f"{name} must be an integer of at least {least}, not {value!r}")
+        if cost is not None and not callable(cost):
+            raise UsageError(f"cost must be a function of a sample, such as len, not {cost!r}")
         self._length = _length_of(dataset)
         if self._length is None and (shuffle or workers):
             raise UsageError("shuffle= and workers= need a dataset with len() and indexing, and this one is a stream")
-        self._splitter = _Splitter(collate or default_collate, *_data_rank(mesh))
+        self._splitter = _Splitter(collate or default_collate, *_data_rank(mesh), cost)
         self._dataset: Any = dataset
         self._batch_size = batch_size
         self._seed = seed if shuffle else None
@@ -119,7 +128,18 @@ class Loader:
         # Without a generator of its own, DataLoader would draw from the one that the model's dropout uses.
         generator = torch.Generator().manual_seed(_hash(self._seed, self.epoch, self._position, self._splitter.rank))
         shares = _IndexedShares(self._dataset, order, starts, self._splitter)
-        reader = DataLoader(shares, batch_size=None, collate_fn=_same, num_workers=self._workers, generator=generator)
+        self._splitter.check_costs(
+            min(self._batch_size, length - self._position), lambda n: self._dataset[order[self._position + n]]
+        )
+        reader = DataLoader(
+            shares,
+            batch_size=None,
+            collate_fn=_same,
+            num_workers=self._workers,
+            generator=generator,
+            timeout=current_timeout() if self._workers else 0,
+            worker_init_fn=leave_signals_to_parent,
+        )
         with devices.CPU:  # It draws its workers' seed on the default device, and the workers inherit that device.
             return iter(reader)
 
@@ -140,12 +160,27 @@ class _Splitter:
     collate: Callable[[list[Any]], Any]
     rank: int
     ranks: int
+    cost: Callable[[Any], float] | None
+
+    def check_costs(self, total: int, sample: Callable[[int], Any]) -> None:
+        """Ranks that saw different costs would deal differently, and so repeat some samples and drop others."""
+        if self.cost is not None:
+            restore = random_state.restorer(random_state.capture())
+            first, second = (costs_of(self.cost, map(sample, range(total))) for _ in range(2))
+            restore()
+            if first != second:
+                raise UsageError(
+                    "cost= gave two values for one sample, so the ranks would deal differently. Do what is random, "
+                    "such as cropping, in collate=, or take the cost from something that does not change"
+                )
 
     def share(self, total: int, sample: Callable[[int], Any]) -> _Share:
-        each, extra = divmod(total, self.ranks)
-        start, size = self.rank * each + min(self.rank, extra), each + (self.rank < extra)
-        if size:
-            return _Share(self.collate([sample(index) for index in range(start, start + size)]), size, total)
+        costs = [1.0] * total
+        if self.cost is not None:
+            samples = [sample(index) for index in range(total)]
+            costs, sample = costs_of(self.cost, samples), samples.__getitem__
+        if mine := deal(costs, self.ranks)[self.rank]:
+            return _Share(self.collate([sample(index) for index in mine]), len(mine), total)
         one, two = (self.collate([copy.deepcopy(sample(0)) for _ in range(count)]) for count in (1, 2))
         return _Share(_emptied(one, two), 0, total)
 

@@ -16,7 +16,6 @@ import torch.distributed as dist
 from torch import nn
 
 import shardwise
-from shardwise.comm.control import barrier
 from tests.models import Layer, mean_square, tower
 from tests.ranks import rank_outcomes, run_ranks
 
@@ -118,7 +117,7 @@ def test_sharding_another_model_alone():
         _, optimizer, _ = trainer()
         optimizer.step() if rank == 0 else shardwise.shard(tower())
 
-    assert_named(rank_outcomes(job, 2), "rank 0 is running SGD.step()", "rank 1 is sharding")
+    assert_named(rank_outcomes(job, 2), "rank 0: running SGD.step()", "rank 1: starting to shard")
 
 
 def test_a_step_that_fails_on_one_rank_is_not_passed_over():
@@ -179,17 +178,16 @@ def test_a_stuck_rank_is_named_at_the_timeout(frozen):
     assert_named(rank_outcomes(job, 3)[:1], "timeout", "rank 2: not answering" if frozen else "rank 2: in its own code")
 
 
-def test_a_save_after_a_fault_waits_no_longer_than_the_models_timeout(tmp_path):
+def test_a_save_after_a_death_names_it_again(tmp_path):
     def job(rank):
         model, _, step = trainer()
         if rank == 1:
             os.kill(os.getpid(), signal.SIGKILL)
         with pytest.raises(shardwise.ShardwiseError):
             step()
-        model.first.weight._shard.sharding.group.watchdog.timeout = 0.5
         shardwise.save(tmp_path, {"model": model})
 
-    assert_named(rank_outcomes(job, 2)[:1], "waited 0.5 s", "rank 1 did not make this call")
+    assert_named(rank_outcomes(job, 2)[:1], "rank 1 died")
 
 
 def test_a_rank_that_never_calls_shard_is_named():
@@ -210,14 +208,14 @@ def test_different_models_are_refused_before_anything_changes():
 def test_a_rank_goes_on_alone_when_the_others_wait_on_something_else(tmp_path):
     def job(rank):
         model, _, step = trainer(transport="network")
-        barrier.GRACE_SECONDS = 0.2
+        (patience := model.first.weight._shard.sharding.barriers.patience).chosen = 0.2
         if rank == 0:
             with torch.no_grad():
                 mean_square(model)
             (tmp_path / "evaluated").touch()
         while not (tmp_path / "evaluated").exists():
             time.sleep(0.01)
-        barrier.GRACE_SECONDS = 60
+        patience.chosen = 60
         step()
         return {path.kind for path in shardwise.report(model).slow_paths}
 

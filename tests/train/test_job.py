@@ -54,9 +54,9 @@ def train(arguments):
         return main(arguments), printed.getvalue()
 
 
-def succeed(ranks, *commands):
+def succeed(ranks, *commands, seconds=120):
     """Run commands one after another on the same ranks, and return what rank 0 printed for each."""
-    results = run_ranks(lambda _: [train(arguments) for arguments in commands], ranks)
+    results = run_ranks(lambda _: [train(arguments) for arguments in commands], ranks, seconds=seconds)
     for rank, outcomes in enumerate(results):
         for status, printed in outcomes:
             assert status == 0, printed

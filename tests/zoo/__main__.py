@@ -1,18 +1,26 @@
 """Sweep the architectures of transformers. A type that one plain process cannot train is skipped."""
 
 import argparse
+import importlib
+import multiprocessing
 import os
 import sys
 import tempfile
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
+import transformers
+
+from tests import ranks
 from tests.ranks import rank_outcomes
 from tests.zoo.batches import FAMILIES, text
 from tests.zoo.subject import Subject
 
 
 def verdict(subject):
+    with suppress(ImportError):  # Once here, and not in each fork.
+        FAMILIES[subject.family][0]._model_mapping[transformers.CONFIG_MAPPING[subject.name]]
     try:
         [plain] = rank_outcomes(lambda rank: subject.prepare(), 1, seconds=90, backend=None)
     except AssertionError:
@@ -32,6 +40,14 @@ def verdict(subject):
 
 def main():
     os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_PROGRESS_BARS="1", USE_HUB_KERNELS="0")
+    ranks._context = multiprocessing.get_context("fork")  # This process computes nothing, so it may fork.
+    for name in (
+        "torch._dynamo",
+        "shardwise.api",
+        "shardwise.checkpoint.interop.export",
+        "transformers.modeling_utils",
+    ):
+        importlib.import_module(name)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="TYPE")
     parser.add_argument("--family", action="append", choices=FAMILIES)

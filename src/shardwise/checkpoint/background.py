@@ -111,6 +111,7 @@ def channel_for(group: RankGroup, *, renew: bool) -> Channel:
     channels = _channels(group)
     if renew or group.ranks not in channels:
         channels[group.ranks] = Channel(group)
+    channels[group.ranks].timeout = group.watchdog.timeout
     return channels[group.ranks]
 
 
@@ -140,6 +141,17 @@ def _start(job: Callable[[], None]) -> Future[None]:
         _background.checked_by_child = True
     _background.future, _background.thread = future, threading.Thread(target=run, name="shardwise-save")
     _background.thread.start()
+    return future
+
+
+def can_start() -> bool:
+    """Not in an `atexit` handler: nothing would wait for the thread."""
+    return threading.main_thread().is_alive()
+
+
+def finished() -> Future[None]:
+    future: Future[None] = Future()
+    future.set_result(None)
     return future
 
 

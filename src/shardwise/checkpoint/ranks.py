@@ -99,10 +99,11 @@ class Channel:
     def __init__(self, group: RankGroup) -> None:
         self.rank, self.size, self.ranks = group.rank, group.size, group.ranks
         self.broken = False
-        self._timeout = timedelta(seconds=group.watchdog.timeout)
+        self.timeout = group.watchdog.timeout
         if self.size > 1:
             number = on_first_rank(group, "opening a channel", lambda: group.store.add("channels", 1))
-            self._group = private_gloo(dist.PrefixStore(f"channel{number}", group.store), self.rank, self.size)
+            store = dist.PrefixStore(f"channel{number}", group.store)
+            self._group = group.watchdog.connect(lambda: private_gloo(store, self.rank, self.size, detect_silence=True))
 
     def send(self, peer: int, data: bytes | memoryview, doing: str) -> None:
         for part in filter(None, (len(data).to_bytes(8, "little"), data)):
@@ -143,7 +144,7 @@ class Channel:
     def _transfer(self, begin: Any, peer: int, data: bytearray, doing: str) -> bytearray:
         self._last_peer = peer
         try:
-            begin([torch.frombuffer(data, dtype=torch.uint8)], peer, 0).wait(self._timeout)
+            begin([torch.frombuffer(data, dtype=torch.uint8)], peer, 0).wait(timedelta(seconds=self.timeout))
         except RuntimeError as error:
             self.broken = True
             raise RankError(f"rank {self.ranks[peer]} died or stopped answering while {doing}") from error

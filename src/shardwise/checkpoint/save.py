@@ -11,26 +11,23 @@ import os
 import warnings
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any
 
-from shardwise import _torch
-from shardwise.checkpoint import background
+from shardwise.checkpoint import background, sharing
 from shardwise.checkpoint.entries import check_state
 from shardwise.checkpoint.errors import CheckpointError
-from shardwise.checkpoint.format.manifest import NAME, File, Manifest, Piece, checksum, data_name, is_ours
+from shardwise.checkpoint.format.manifest import NAME, File, Manifest, Piece, data_name, is_ours
 from shardwise.checkpoint.format.reader import Reader
 from shardwise.checkpoint.format.tensorfile import Payload, write_pieces
 from shardwise.checkpoint.format.values import Json
 from shardwise.checkpoint.merge import agree
-from shardwise.checkpoint.ranks import Peers, group_for, is_whole_job, on_every_rank
+from shardwise.checkpoint.ranks import Peers, group_for, is_whole_job, on_every_rank, on_first_rank
 from shardwise.checkpoint.snapshot import take_snapshot
 from shardwise.checkpoint.storage import Folder, Location, open_folder
 from shardwise.checkpoint.storage.claim import Claim
-from shardwise.comm.control.activity import name_ranks
-from shardwise.comm.group import RankGroup
 from shardwise.errors import ShardwiseError
 
 AfterCommit = Callable[[Peers, "Job"], None]  # called on every rank
@@ -56,7 +53,7 @@ def save_then(
     folder = open_folder(path)
     doing = f"saving a checkpoint to {os.fspath(path).rstrip('/')}{'' if wait else ' in the background'}"
     with group_for(state) as group:
-        shared = _may_be_shared(group, folder)
+        shared = not is_whole_job(group)
         broken = on_every_rank(group, doing, partial(background.finish_with, group))
         snapshot = take_snapshot(group, doing, state)
 
@@ -66,26 +63,11 @@ def save_then(
                 on_every_rank(peers, doing, confirm)
                 Job(folder, doing, *agree(peers, doing, snapshot), after, shared, confirm).run(peers)
 
-        if wait:
+        if wait or not background.can_start():
             write(group)
-            return None
+            return None if wait else background.finished()
         channel = background.channel_for(group, renew=any(broken))
     return background.copy_and_start(channel, doing, [held.shards for held in snapshot.tensors.values()], write)
-
-
-def _may_be_shared(group: RankGroup, folder: Folder) -> bool:
-    """Whether the job has other ranks, which may be saving here too. If some have done so, warn."""
-    if is_whole_job(group):
-        return False
-    if group.rank == 0:
-        key, mine = f"shardwise/saved/{checksum(os.fsencode(folder.location))}", name_ranks(group.ranks)
-        if (first := _torch.default_store().compare_set(key, "", mine).decode()) != mine:
-            warnings.warn(
-                f"{first} and {mine} both save to {folder}, which keeps only the last to finish. "
-                "Give each group of ranks a path of its own, or pass the whole mesh to shard()",
-                stacklevel=4,
-            )
-    return True
 
 
 @dataclass
@@ -102,9 +84,20 @@ class Job:
     confirm_claim: Callable[[], None] = field(default=lambda: None)
     keeper: bool = False  # This rank looks after its disk.
     _receipt: Json = None  # where this rank's pieces lie in its file
-    _replaced: frozenset[str] = frozenset()
 
     def run(self, peers: Peers) -> None:
+        if self.shared:
+            with ExitStack() as busy:
+                on_first_rank(peers, self.doing, lambda: busy.enter_context(sharing.saving(self.folder, peers.ranks)))
+                self._write_and_commit(peers)
+            peers.share(self.doing, None)
+        else:
+            self._write_and_commit(peers)
+        on_every_rank(peers, self.doing, self._clear)
+        if self.after is not None:
+            self.after(peers, self)
+
+    def _write_and_commit(self, peers: Peers) -> None:
         name = data_name(self.token, peers.rank)
         try:
             files = on_every_rank(peers, self.doing, lambda: self._write(name, peers.rank))
@@ -117,15 +110,12 @@ class Job:
         # Receipts list every piece, so they go only to the ranks that write a manifest. Usually that is the first.
         receipts = (peers.share if sum(keepers) > 1 else peers.gather)(self.doing, self._receipt)
         on_every_rank(peers, self.doing, lambda: self._commit(receipts))
-        on_every_rank(peers, self.doing, self._clear)
         if peers.rank == 0 and sum(keepers) > 1:
             warnings.warn(
                 f"the ranks do not share a disk at {self.folder}, so the checkpoint lies in {sum(keepers)} parts. "
                 "Load it on the same hosts, or copy the parts into one folder",
-                stacklevel=5,
+                stacklevel=6,
             )
-        if self.after is not None:
-            self.after(peers, self)
 
     def _write(self, name: str, rank: int) -> Json:
         file, pieces = write_pieces(self.folder, name, rank, self.payloads)
@@ -145,16 +135,17 @@ class Job:
             for receipt in receipts:
                 for key, piece in receipt:
                     self.manifest.tensors[key].pieces.append(Piece.from_json(piece))
-            if self.shared:
-                with suppress(CheckpointError):
-                    self._replaced = frozenset(file.name for file in Reader(self.folder.location).manifest.files)
             self.folder.write(NAME, self.manifest.to_bytes())
 
     def _clear(self) -> None:
         if self.keeper:
-            current = {file.name for file in self.manifest.files}
             try:
-                old = self._replaced if self.shared else self.folder.names()
+                old, manifest = self.folder.names(), self.manifest
+                if self.shared:
+                    if sharing.is_being_saved(self.folder):
+                        return  # The last to finish clears up.
+                    manifest = Reader(self.folder.location).manifest
+                current = {file.name for file in manifest.files}
                 self.folder.delete([name for name in old if is_ours(name) and name not in current])
             except CheckpointError as error:
                 warnings.warn(f"the checkpoint is saved, but old files are left: {error}", stacklevel=1)

@@ -4,18 +4,20 @@ import operator
 import os
 import re
 import warnings
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from concurrent.futures import Future
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from shardwise.checkpoint import background
+from shardwise.checkpoint import background, sharing
 from shardwise.checkpoint.entries import check_state
 from shardwise.checkpoint.errors import CheckpointError, DamagedError
 from shardwise.checkpoint.format.manifest import NAME, is_ours
 from shardwise.checkpoint.load import load_with
 from shardwise.checkpoint.ranks import Peers, group_for, on_every_rank, on_first_rank
 from shardwise.checkpoint.save import Job, save_then
+from shardwise.checkpoint.stop import StopRequest
 from shardwise.checkpoint.storage import Location, open_folder
 from shardwise.checkpoint.storage.claim import Claim
 from shardwise.errors import UsageError
@@ -53,6 +55,24 @@ class Checkpoints:
     def save(self, step: int, state: Mapping[str, Any], *, wait: bool = True) -> Future[None] | None:
         """Save as `shardwise.save` does. Then, and only if that succeeded, delete what is no longer to be kept."""
         return save_then(self.path(step), state, wait, partial(self._prune, step), self._claim)
+
+    @contextmanager
+    def preemptible(self, state: Mapping[str, Any]) -> Iterator[Callable[[int], None]]:
+        """Inside the block, SIGTERM, SIGUSR1 and Ctrl-C only ask for a stop. Every rank enters it.
+
+        Call what it gives with the step's number, on every rank, after each step. If any rank has been asked to
+        stop, all save `state` as that step, and exit with 128 plus the signal's number.
+        """
+        check_state(state)
+        with group_for(state) as group, StopRequest() as stop:
+
+            def end_step(step: int) -> None:
+                if signal := max(group.share("asking whether to stop", stop.pending())):
+                    self.save(step, state)
+                    raise SystemExit(128 + signal)
+
+            yield end_step
+        stop.pass_on()
 
     def resume(self, state: MutableMapping[str, Any], *, strict: bool = True) -> int | None:
         """Load the newest sound checkpoint and return its step, or None if there is none. Every rank calls this.
@@ -100,7 +120,12 @@ class Checkpoints:
         listing = self._listing()
         sound = sorted(step for step in listing.keys() - self._damaged if NAME in listing[step] and step <= saved)
         oldest_kept = sound[-self._keep :][0] if self._keep and sound else 0
-        # Another group of ranks may be in the middle of a later step.
+        # Another group of ranks may be in the middle of a later step, or may begin one at any moment.
+        for step in [step for step in listing if shared and step > saved and NAME not in listing[step]]:
+            folder = self._folder.child(_name(step))
+            if not (folder.is_link() or sharing.is_being_saved(folder) or folder.exists(NAME)):
+                folder.delete(filter(is_ours, listing[step]))
+                folder.remove_if_empty()
         others = [step for step in listing if step < saved or (step > saved and not shared)]
         return [step for step in others if step < oldest_kept or NAME not in listing[step]]
 

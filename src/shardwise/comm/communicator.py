@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from shardwise import _torch
 from shardwise.comm.control.channel import private_gloo, sever
+from shardwise.comm.control.watchdog import Watchdog
 from shardwise.comm.device import as_bytes, using
 from shardwise.errors import UnsupportedError
 
@@ -132,17 +133,16 @@ class PairwiseCommunicator(Communicator):
 
 
 def open_communicator(
-    store: dist.Store, ranks: Sequence[int], me: int, device: torch.device, timeout: float
+    store: dist.Store, ranks: Sequence[int], me: int, device: torch.device, watchdog: Watchdog
 ) -> Communicator:
     """A channel among the global `ranks`, each of which calls this."""
     index, size = ranks.index(me), len(ranks)
     if size == 1:
         return Communicator(None, 0, 1)
-    if device.type == "cpu":
-        return PairwiseCommunicator(private_gloo(store, index, size), index, size)
-    if uses_gloo(device):
-        return Communicator(private_gloo(store, index, size), index, size)
-    return Communicator(_private_backend(store, ranks, index, device, timeout), index, size)
+    if device.type == "cpu" or uses_gloo(device):
+        kind = PairwiseCommunicator if device.type == "cpu" else Communicator
+        return kind(watchdog.connect(lambda: private_gloo(store, index, size)), index, size)
+    return Communicator(_private_backend(store, ranks, index, device, watchdog.timeout), index, size)
 
 
 def uses_gloo(device: torch.device) -> bool:

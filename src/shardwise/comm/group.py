@@ -4,31 +4,37 @@ All models sharded over the same ranks share one group, so that a rank waiting o
 closes, and its threads end, when every rank has dropped all of them.
 """
 
-import atexit
 import logging
 import multiprocessing.util
 import os
 import sys
 import threading
+import time
 import traceback
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Protocol
+from functools import partial
+from typing import Any, Protocol, TypeVar
 
 import torch.distributed as dist
 
 from shardwise import _torch
 from shardwise.comm import network
 from shardwise.comm.communicator import Backend, close_backends
+from shardwise.comm.control import activity
 from shardwise.comm.control.activity import name_ranks
 from shardwise.comm.control.barrier import Barriers
 from shardwise.comm.control.channel import ControlChannel
+from shardwise.comm.control.connect import watched
 from shardwise.comm.control.fallback import Fallback
 from shardwise.comm.control.refcount import RefCounts
 from shardwise.comm.control.rendezvous import rendezvous
-from shardwise.comm.control.watchdog import DEFAULT_TIMEOUT, Watchdog
-from shardwise.errors import RankError, UsageError
+from shardwise.comm.control.watchdog import DEFAULT_TIMEOUT, Watchdog, death_of
+from shardwise.errors import RankError, ShardwiseError, UsageError
+
+_T = TypeVar("_T")
+_SECONDS_TO_NAME = 50.0
 
 _open: dict[tuple[int, ...], "RankGroup"] = {}
 _channels: weakref.WeakSet[ControlChannel] = weakref.WeakSet()
@@ -42,10 +48,12 @@ class Resource(Protocol):
 class RankGroup:
     """`ranks` are global ranks; `rank` is this process's position among them."""
 
-    def __init__(self, ranks: tuple[int, ...], rank: int, store: dist.Store) -> None:
+    def __init__(self, ranks: tuple[int, ...], rank: int, store: dist.Store, timeout: float) -> None:
         self.ranks, self.rank, self.size, self.store = ranks, rank, len(ranks), store
-        self.control = ControlChannel(dist.PrefixStore("control", store), rank, self.size)
+        connect = partial(ControlChannel, dist.PrefixStore("control", store), rank, self.size)
+        self.control = connect() if self.size == 1 else _naming_the_dead(ranks, rank, connect, timeout)
         self.watchdog = Watchdog(self.control, ranks)
+        self.watchdog.timeout = timeout
         self.fallback = Fallback(self.control, self.watchdog, ranks)
         self.barriers = Barriers(self.control, self.watchdog, self.fallback, ranks[rank])
         self.refcounts = RefCounts(self.control, self._close)
@@ -66,28 +74,19 @@ class RankGroup:
         if len(members) > 1 and not dist.is_initialized():
             raise UsageError("this call needs the other ranks, so it must come before destroy_process_group()")
         group = _open.get(members)
+        if group is not None and group.watchdog.lost_a_rank:
+            group.watchdog.check()
         # Ranks collect garbage at different times. One reference, on any rank, keeps the group open for all.
-        pin = group.refcounts.any_reference() if group is not None and group.watchdog.fault is None else None
-        if group is not None:
-            group.watchdog.joins += 1
-        store: dist.Store = dist.HashStore()
-        reuse = pin is not None
-        if len(members) > 1:
-            check = group.watchdog.check if group is not None and reuse else lambda: None
-            # After a fault nothing else would tell this rank that the others are not coming.
-            patience = timeout or (
-                group.watchdog.timeout if group is not None and group.watchdog.fault else DEFAULT_TIMEOUT
-            )
-            store, answers = rendezvous(
-                _torch.default_store(), members, me, patience, [reuse, network.host_id()], check
-            )
-            reuse = any(wants_reuse for wants_reuse, _ in answers)
-            network.connect_hosts(store, members, me, [host for _, host in answers], patience)
-        if group is None or not reuse:
-            group = _open[members] = cls(members, members.index(me), store)
+        pin, pins = None, None
+        if group is not None and group.watchdog.fault is None:
+            pin = group.refcounts.any_reference()
+            group.watchdog.timeout = timeout or group.watchdog.timeout
+            pins = group.barriers.share_unless_closed("starting to shard, save, load or export", pin is not None)
+        if group is None or not any(pins or ()):
+            seconds = timeout or current_timeout()
+            store = meet(_torch.default_store(), members, me, seconds) if len(members) > 1 else dist.HashStore()
+            group = _open[members] = cls(members, members.index(me), store, seconds)
             _stay_at_exit()
-        if timeout is not None:
-            group.watchdog.timeout = timeout
         reference = group.refcounts.hold(None)
         try:
             group.share("joining the other ranks", None)
@@ -134,9 +133,49 @@ class RankGroup:
                 logging.getLogger("shardwise").warning("%s", fault)
 
 
+def current_timeout() -> float:
+    """For a wait that is no model's own: the longest that one of this process's models has."""
+    return max((group.watchdog.timeout for group in list(_open.values())), default=DEFAULT_TIMEOUT)
+
+
+def meet(store: dist.Store, members: tuple[int, ...], me: int, timeout: float) -> dist.Store:
+    """The first meeting of ranks that have no control channel. Returns a fresh part of the store."""
+
+    def arrive() -> dist.Store:
+        fresh, hosts = rendezvous(store, members, me, timeout, network.host_id())
+        network.connect_hosts(fresh, members, me, hosts, timeout)
+        return fresh
+
+    # The rendezvous names who is late, and hosts take a while to connect. The watch is for a store gone silent.
+    return _naming_the_dead(members, members.index(me), arrive, timeout + _SECONDS_TO_NAME)
+
+
+def _naming_the_dead(ranks: Sequence[int], rank: int, call: Callable[[], _T], timeout: float) -> _T:
+    others = [*ranks[:rank], *ranks[rank + 1 :]]
+    try:
+        return watched(call, "meeting the other ranks", timeout, lambda: _raise_if_dead(others))
+    except ShardwiseError:
+        raise
+    except RuntimeError as error:
+        time.sleep(0.2)  # A process's connections close one by one.
+        _raise_if_dead(others)
+        raise RankError(
+            f"the ranks could not meet: {str(error).splitlines()[0]}. One has died, or their store has, which is with "
+            "rank 0 or its host's torchrun"
+        ) from error
+
+
+def _raise_if_dead(ranks: list[int]) -> None:
+    for group in list(_open.values()):
+        if group.watchdog.lost_a_rank and set(group.ranks) - {dist.get_rank()} <= set(ranks):
+            group.watchdog.check()
+    if (dead := activity.first_dead(ranks)) is not None:
+        raise RankError(death_of(dead))
+
+
 def _stay_at_exit() -> None:
-    atexit.unregister(_leave_all)
-    atexit.register(_leave_all)
+    """Finalizers run after the script's `atexit` handlers, which may still save, and the newest runs first."""
+    weakref.finalize(dist, _leave_all)
     if multiprocessing.parent_process() is not None:  # A forked child of multiprocessing skips atexit.
         multiprocessing.util.Finalize(None, _leave_all, exitpriority=0)
 

@@ -96,9 +96,7 @@ class Mesh:
         group = self.group
         store = dist.PrefixStore(f"{self.shards} shards on {self.device.type}/{name}", group.store)
         ranks = [group.ranks[member] for member in members]
-        opened = communicator.open_communicator(
-            store, ranks, group.ranks[group.rank], self.device, group.watchdog.timeout
-        )
+        opened = communicator.open_communicator(store, ranks, group.ranks[group.rank], self.device, group.watchdog)
         if opened.group is not None:
             group.backends.append(communicator.Backend(opened.group, self.device))
         return opened

@@ -18,6 +18,7 @@ from dataclasses import dataclass
 import torch
 
 from shardwise import _torch
+from shardwise.comm.memory import NoRoom, is_out_of_memory
 
 LOOSEST_FIT = 2  # A small request must not take the large buffer that its own unit will want next.
 IDLE_STEPS_ON_CPU = 16
@@ -47,7 +48,7 @@ class Pool:
     def lease(self, numel: int, dtype: torch.dtype, *, for_stream: bool = False) -> torch.Tensor:
         """An uninitialised 1-D tensor that begins at the start of its storage.
 
-        `for_lane` promises that nothing touches it before a job that has yet to be submitted.
+        `for_stream` promises that nothing touches it before a job that has yet to be submitted.
         """
         nbytes = numel * dtype.itemsize
         # What is made under inference_mode could not be written outside it.
@@ -74,9 +75,9 @@ class Pool:
         self.leave_to_stream(room := self.lease(numel, dtype, for_stream=True))
         return room
 
-    def shrink(self, stream: torch.Stream | None) -> None:
+    def shrink(self, stream: torch.Stream | None, at_once: bool = False) -> None:
         """Call this once a step, when the stream is idle. `stream` has waited for all work on the buffers."""
-        patience = IDLE_STEPS_ON_CPU if stream is None else 0
+        patience = IDLE_STEPS_ON_CPU if stream is None and not at_once else 0
         with self._lock:
             kept = []
             for buffer in self._buffers:
@@ -88,7 +89,12 @@ class Pool:
             self._buffers = kept
 
     def _grow(self, nbytes: int) -> _Buffer:
-        memory = self._allocate(nbytes)
+        try:
+            memory = self._allocate(nbytes)
+        except (RuntimeError, MemoryError, OSError) as error:
+            if is_out_of_memory(error):
+                raise NoRoom(nbytes) from error
+            raise
         memory.untyped_storage()  # The first such call adds a holder for good, so it must come before the count.
         storage = _torch.storage_id(memory)
         self._buffers.append(buffer := _Buffer(memory, storage, _torch.storage_holders(storage)))

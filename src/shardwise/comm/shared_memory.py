@@ -65,7 +65,7 @@ class SharedMemory(Transport):
         self._descriptors: dict[int, tuple[int, int]] = {}  # of this rank's gradient buffers, by storage
         self._mapped: dict[tuple[int, int], torch.Tensor] = {}
         self.gradient_pool = Pool(_gradient_allocator(self._descriptors))
-        weakref.finalize(self, _close_all, self._descriptors)
+        weakref.finalize(self, _close_all, self._descriptors).atexit = False
         self.on_write(mesh.group.fallback.write_version)
         mesh.group.fallback.listeners.add(self)
 

@@ -3,6 +3,7 @@
 import os
 import weakref
 from collections import defaultdict
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -11,24 +12,24 @@ from shardwise.comm import device as devices
 from shardwise.comm import launcher, network
 from shardwise.comm.communicator import uses_gloo
 from shardwise.comm.control.activity import name_ranks
-from shardwise.comm.control.rendezvous import rendezvous
+from shardwise.comm.control.connect import watched
 from shardwise.comm.control.watchdog import DEFAULT_TIMEOUT
-from shardwise.comm.group import RankGroup, ending_cleanly
+from shardwise.comm.group import RankGroup, ending_cleanly, meet
 from shardwise.errors import UsageError
 
 
-def start_process_group(device: torch.device) -> None:
+def start_process_group(device: torch.device, timeout: float | None = None) -> None:
     if dist.is_initialized():
         return
     store: dist.Store = dist.HashStore()
-    rank, world = 0, 1
+    rank, world, seconds = 0, 1, timeout or DEFAULT_TIMEOUT
     if launcher.is_launched():
-        store, rank, world = next(dist.rendezvous("env://"))
-        store, hosts = rendezvous(store, tuple(range(world)), rank, DEFAULT_TIMEOUT, network.host_id())
+        store, rank, world = watched(lambda: next(dist.rendezvous("env://")), "waiting for all ranks to start", seconds)
         network.allow_sockets(world)
-        network.connect_hosts(store, tuple(range(world)), rank, hosts, DEFAULT_TIMEOUT)
+        store = meet(store, tuple(range(world)), rank, seconds)
     if device.type == "cpu":
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=world)
+        start = partial(dist.init_process_group, "gloo", store=store, rank=rank, world_size=world)
+        watched(start, "starting the process group", seconds)
         return
     # From 2.15 on, NCCL connects at once, on a device that it guesses. Earlier ones follow the first tensor.
     bound = device if torch.__version__ >= "2.15" else None

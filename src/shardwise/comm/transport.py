@@ -42,10 +42,10 @@ class Transport:
     def pooled_bytes(self) -> int:
         return self.gather_pool.nbytes + self.gradient_pool.nbytes + self.scratch_pool.nbytes
 
-    def shrink_pools(self) -> None:
+    def shrink_pools(self, at_once: bool = False) -> None:
         stream = None if self.mesh.user_streams is None else self.mesh.user_streams.join()
         for pool in self._private_pools():
-            pool.shrink(stream)
+            pool.shrink(stream, at_once)
 
     def _private_pools(self) -> list[Pool]:
         return [self.gather_pool, self.gradient_pool, self.scratch_pool]

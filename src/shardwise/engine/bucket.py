@@ -103,16 +103,22 @@ class Bucket:
 
     def reduce(self) -> tuple[Work, torch.Tensor | None]:
         """Launch the reduction, of zeros if this rank has no gradient. The buffer is in use until the work is done."""
-        whole, dtype = self._take_unsharded_grad(), self.reduce_dtype
+        # Any lease may fail, so nothing changes before the last one.
+        dtype, add = self.reduce_dtype, self._sharded_grad is not None
+        total = (
+            self.grad_pool.lease(self.layout.chunk, self.grad_dtype)
+            if self._sharded_grad is None
+            else self._sharded_grad
+        )
+        whole = self._take_unsharded_grad()
         if whole is None and self._has_own_buffer:
             # The transport would take zeros from the gather pool, which has no buffer this large.
             if self._zeros is None:
                 self._zeros = self.transport.gradient_pool.lease(self.layout.numel, dtype).zero_()
             whole = self._zeros
-        if not (add := self._sharded_grad is not None):
-            self._sharded_grad = self.grad_pool.lease(self.layout.chunk, self.grad_dtype)
+        work, self._sharded_grad = self.transport.reduce(total, whole, dtype, add), total
         self.sharding.traffic["reduced"] += self.layout.numel * dtype.itemsize
-        return self.transport.reduce(self._sharded_grad, whole, dtype, add), whole
+        return work, whole
 
     def push(self) -> None:
         """Hand the unsharded gradient to its owners through the fallback."""

@@ -27,6 +27,7 @@ class Executor:
         self._launches = schedule.launch_order(is_gather, offer["prefetch"])
         self._gather, self._reduce = gather, reduce
         self.next = 0
+        self._launched: set[int] = set()  # A launch may fail for memory, and `advance` is then called again.
         self._prefetched: dict[int, Gathered] = {}
 
     def find(self, name: int, mark_will_do: bool) -> int | None:
@@ -49,13 +50,14 @@ class Executor:
             self._release_before(target)
         for launches in self._launches[self.next : target + 1]:
             for position in launches:
-                thing = self._things[position]
+                thing = None if position in self._launched else self._things[position]
                 if isinstance(thing, Bucket):
                     self._reduce(thing)
                 elif thing is not None:
                     self._prefetched[position] = self._gather(thing)
                     if skipping:  # This rank may only be taking part for the others' sake.
                         self._release_before(target)
+                self._launched |= {position}
         self.next = target + 1
         return self._prefetched.pop(target, None)
 

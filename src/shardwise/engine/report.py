@@ -1,7 +1,7 @@
 """What a sharded model holds and has done on this rank."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import nn
 
@@ -29,6 +29,7 @@ class Report:
         gathered_bytes, reduced_bytes: The sizes of all flat buffers gathered and reduced so far.
         tape_misses: Passes that left the order that was expected, and went on without prefetching.
         seconds_waited: Time spent waiting for other ranks, for all models that share them.
+        late_arrivals: For each rank, how often it came last to a meeting that had waited for over a second.
     """
 
     world_size: int
@@ -46,6 +47,7 @@ class Report:
     tape_misses: int
     seconds_waited: float
     slow_paths: tuple[SlowPath, ...]
+    late_arrivals: dict[int, int] = field(default_factory=dict)
 
     def __str__(self) -> str:
         sizes = self.units.values()
@@ -56,6 +58,7 @@ class Report:
             f"optimizer {_mib(self.optimizer_bytes)}, buffers {_mib(self.buffer_bytes)}",
             f"traffic: gathered {_mib(self.gathered_bytes)}, reduced {_mib(self.reduced_bytes)}, "
             f"waited {self.seconds_waited:.2f} s, tape misses {self.tape_misses}",
+            f"late arrivals: {', '.join(f'{n} x rank {rank}' for rank, n in self.late_arrivals.items()) or 'none'}",
             "slow paths:" if self.slow_paths else "slow paths: none",
             *(f"  {path.count} x {path.kind}: {path.cause}" for path in self.slow_paths),
         ]
@@ -93,4 +96,5 @@ def report(model: nn.Module) -> Report:
         tape_misses=traffic["schedule misses"],
         seconds_waited=first.group.watchdog.seconds_waited,
         slow_paths=tuple(SlowPath(kind, cause, count) for (kind, cause), count in slow_paths.most_common()),
+        late_arrivals={first.group.ranks[rank]: count for rank, count in first.group.barriers.late.most_common()},
     )

@@ -7,11 +7,12 @@
 
 import sys
 import threading
+import traceback
 from collections import deque
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 
@@ -19,9 +20,10 @@ from shardwise import _torch
 from shardwise.comm.control.activity import frames
 from shardwise.comm.control.tally import Offer
 from shardwise.comm.group import RankGroup
+from shardwise.comm.memory import NoRoom
 from shardwise.comm.mesh import Mesh
 from shardwise.comm.stream import Work
-from shardwise.engine import calls
+from shardwise.engine import calls, shortage
 from shardwise.engine.bucket import BATCHED_BYTES, Bucket, Owner
 from shardwise.engine.executor import Executor
 from shardwise.engine.passes import Pass, guess_backward, guess_forward
@@ -66,7 +68,10 @@ class Scheduler:
             if (streams := weights.mesh.user_streams) is not None:
                 streams.join()
             if not weights.pins:
-                weights.pin(self._gather(weights))
+                try:
+                    weights.pin(self._gather(weights))
+                except NoRoom as error:
+                    self._run_out(error)
                 self._last = weights
             assert weights.gathered is not None
             return weights.gathered
@@ -89,7 +94,7 @@ class Scheduler:
         at_hand = weights.gathered is not None or weights.unit.is_local
         gathered = self._reach(run, weights, at_hand) or weights.gathered
         if gathered is None and at_hand:
-            gathered = weights.take_locally()
+            gathered = self._with_room(weights.take_locally)
         if gathered is None or not self._wait(weights.mesh, gathered.work, f"gathering {weights.unit.label}"):
             weights.sharding.took_slow_path("mailbox", "weights were needed while other ranks were elsewhere")
             gathered = weights.fetch()
@@ -105,17 +110,20 @@ class Scheduler:
                 self._take_local_gradients()
             stream = None if (streams := bucket.mesh.user_streams) is None else streams.join()
             run = self._pass or self._begin_pass(bucket.unit) if _torch.graph_task() >= 0 and owned else None
-            if bucket.unsharded_grad is None:
-                self._touched[bucket] = None
-                self._retire_reductions()
-                bucket.open()
-            bucket.arrived.append((slot, gradient, stream))
-            bucket.used |= 1 << slot.index
-            complete = run is not None and run.got_gradient(bucket, slot.index)
-            if complete or run is None or gradient.nbytes > BATCHED_BYTES:
-                bucket.accumulate(stream)
-            if complete and run is not None and not bucket.sharding.no_sync_depth:
-                self._reach(run, bucket, at_hand=False)
+            try:
+                if bucket.unsharded_grad is None:
+                    self._touched[bucket] = None
+                    self._retire_reductions()
+                    self._with_room(bucket.open)
+                bucket.arrived.append((slot, gradient, stream))
+                bucket.used |= 1 << slot.index
+                complete = run is not None and run.got_gradient(bucket, slot.index)
+                if complete or run is None or gradient.nbytes > BATCHED_BYTES:
+                    bucket.accumulate(stream)
+                if complete and run is not None and not bucket.sharding.no_sync_depth:
+                    self._reach(run, bucket, at_hand=False)
+            except NoRoom as error:
+                self._run_out(error)
 
     def hold_local_gradient(self, slot: Any) -> None:
         """A custom Function may go on adding to it, so it is taken once that backward has returned."""
@@ -141,6 +149,41 @@ class Scheduler:
         while len(self._reducing) > REDUCTIONS_IN_FLIGHT and self._wait(*self._reducing[0][:2], "reducing gradients"):
             self._reducing.popleft()
 
+    # Running out of memory
+
+    def _with_room(self, allocating: Callable[[], _T]) -> _T:
+        """If there is no room, wait for the transfers in flight, give up every idle buffer, and try once more."""
+        try:
+            return allocating()
+        except NoRoom:
+            pass  # The error's frames hold what had been leased.
+        doing = "making room for a buffer"
+        if all(mesh.wait(work, doing, self._others_are_away, on_host=True) for mesh, work in self._latest.items()):
+            self._reducing.clear()
+            for transport in {unit.transport for sharding in self._shardings() for unit in sharding.units}:
+                transport.shrink_pools(at_once=True)
+        return allocating()
+
+    def _run_out(self, error: NoRoom) -> NoReturn:
+        """End this pass on every rank. They count on this one for the rest of the schedule, which takes less room."""
+        watchdog = self._group.watchdog
+        cause = shortage.describe(str(error), watchdog.me, self._shardings())
+        traceback.clear_frames(error.__traceback__)
+        self.reshard_last()
+        self._finish_schedule()
+        self._group.barriers.raise_together(f"A rank ran out of memory. {cause}")
+
+    def _finish(self, executor: Executor) -> None:
+        try:
+            executor.finish()
+        except NoRoom as error:
+            watchdog = self._group.watchdog
+            cause = shortage.describe(str(error), watchdog.me, self._shardings())
+            watchdog.fail(f"the job has too little memory to go on: {cause}")
+
+    def _shardings(self) -> list[Sharding]:
+        return [held for held in list(self._group.refcounts.held.values()) if isinstance(held, Sharding)]
+
     # What barriers ask for
 
     @property
@@ -148,7 +191,7 @@ class Scheduler:
         return self._pass is not None
 
     def serve(self, offer: Offer) -> None:
-        self._execute(offer).finish()
+        self._finish(self._execute(offer))
 
     def settle(self, exiting: bool) -> dict[str, str]:
         calls.unwind_abandoned()
@@ -263,7 +306,8 @@ class Scheduler:
             reduces = Bucket in map(type, map(self._find, steps))
             priority = _GRADIENTS if reduces else _READS
             offer: Offer = {"priority": priority, "steps": steps, "prefetch": sharding.settings.prefetch}
-            if (agreed := self._group.barriers.offer(offer, doing)) is not None:
+            training = reduces or _torch.in_backward() or (self._pass is not None and torch.is_grad_enabled())
+            if (agreed := self._group.barriers.offer(offer, doing, training)) is not None:
                 self._executor = self._execute(agreed)
 
     def _encode(self, names: list[int]) -> list[int]:
@@ -289,16 +333,16 @@ class Scheduler:
     def _finish_schedule(self) -> None:
         if (executor := self._executor) is not None:
             self._executor = None
-            executor.finish()
+            self._finish(executor)
 
     def _launch_gather(self, weights: UnitWeights) -> Gathered:
-        gathered = _traced("gather", weights.unit.label, weights.launch)
+        gathered = _traced("gather", weights.unit.label, self._with_room, weights.launch)
         self._latest[weights.mesh] = gathered.work
         self._waits_on_host |= weights.sharding.settings.host_memory is not None
         return gathered
 
     def _launch_reduction(self, bucket: Bucket) -> None:
-        work, buffer = _traced("reduce", bucket.unit.label, bucket.reduce)
+        work, buffer = _traced("reduce", bucket.unit.label, self._with_room, bucket.reduce)
         self._touched[bucket] = None
         self._latest[bucket.mesh] = work
         if buffer is not None:

@@ -69,7 +69,7 @@ class Pipeline(nn.Module):
             raise UsageError(f"timeout must be a positive number of seconds, not {timeout!r}.")
         weights = sequential.parameters() if isinstance(sequential, nn.Module) else ()
         was_on = next((weight.device for weight in weights), CPU)
-        start_process_group(choose_device(device, was_on))
+        start_process_group(choose_device(device, was_on), timeout)
         with RankGroup.join(timeout=timeout) as group:
             device = settle_on_device(group, device, was_on)
             options = {"chunks": chunks, "schedule": schedule, "balance": balance, "recompute": recompute}

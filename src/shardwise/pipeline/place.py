@@ -79,7 +79,7 @@ class Place:
         self._replicas = self._held.enter_context(RankGroup.join([chain[self.stage] for chain in chains], timeout))
         key = ("pipeline", chains, device, timeout)
         if key not in group.resources:
-            group.resources[key] = groups = _Groups(chains, device, timeout)
+            group.resources[key] = groups = _Groups(chains, device, group.watchdog.timeout)
             group.backends += groups.all
         self._groups = cast(_Groups, group.resources[key])
         self.host = self._groups.host
@@ -117,9 +117,9 @@ class Place:
 class _Groups:
     """This rank's chain, for host memory and for each direction: NCCL would keep a group's transfers in one order."""
 
-    def __init__(self, chains: Chains, device: torch.device, timeout: float | None) -> None:
+    def __init__(self, chains: Chains, device: torch.device, timeout: float) -> None:
         def group(backend: str) -> dist.ProcessGroup:
-            limit = None if timeout is None else timedelta(seconds=timeout)
+            limit = timedelta(seconds=timeout)
             mine: dist.ProcessGroup = dist.new_subgroups_by_enumeration(list(map(list, chains)), limit, backend)[0]
             activity.own_groups.add(mine.group_name)
             return mine

@@ -44,6 +44,7 @@ class Identity:
     settings: dict[str, Any]
     format: int = 1
     commit: str | None = None  # of a model on the hub
+    deals_by_cost: bool = False  # Dropout depends on which rank gets a row, so a run keeps the way that it began with.
 
 
 class RunFolder:
@@ -65,6 +66,10 @@ class RunFolder:
     def write_json(self, name: str, value: Any) -> None:
         folder, _, file = (self / name).rpartition("/")
         open_folder(folder or "/").write(file, json.dumps(value, indent=2).encode() + b"\n")
+
+    def began_with_equal_shares(self) -> bool:
+        saved = self.read_json("run.json")
+        return isinstance(saved, dict) and not saved.get("deals_by_cost")
 
     def check(self, identity: Identity, *, has_checkpoint: bool) -> None:
         """Refuse a folder that holds something other than this run. It only reads, so every rank may call it."""

@@ -46,6 +46,7 @@ def read_inputs(options: Options, display: Display) -> Inputs:
         model=options.model or "a small new Llama",
         model_digest=blueprint.identity(),
         commit=blueprint.commit,
+        deals_by_cost=not options.adascale and not folder.began_with_equal_shares(),  # AdaScale counts micro-batches.
         data=", ".join(options.data or ["Python's manual"]),
         data_digest=data.digest,
         settings={"seq_len": blueprint.seq_len} | {name: getattr(options, name) for name in _FIXED + _FIXED_LORA},

@@ -15,11 +15,12 @@ import torch
 import transformers
 
 import shardwise
+from shardwise.checkpoint.stop import StopRequest
 from shardwise.comm.group import RankGroup
 from shardwise.errors import ShardwiseError, UsageError
 from shardwise.train import demo
 from shardwise.train.data.cache import Prepared
-from shardwise.train.data.examples import Batch, collate
+from shardwise.train.data.examples import Batch, collate, tokens_in
 from shardwise.train.display import Display
 from shardwise.train.folder import Records
 from shardwise.train.inputs import Inputs, read_inputs
@@ -27,7 +28,6 @@ from shardwise.train.loop import DivergedError, Trainer, build_optimizer, counte
 from shardwise.train.model import build_model
 from shardwise.train.options import Options
 from shardwise.train.overview import show_plan
-from shardwise.train.stop import StopRequest
 
 _BEST = "best/validation.json"
 
@@ -46,6 +46,8 @@ def run(options: Options) -> int:
                 return _Job(options, inputs, model, group, display).run()
     except OSError as error:
         raise ShardwiseError(f"{error.filename or options.folder}: {error.strerror or error}") from error
+    except ShardwiseError:
+        raise
     except torch.OutOfMemoryError as error:
         raise ShardwiseError("out of memory; try a smaller --micro-batch-size, --recompute or more ranks") from error
 
@@ -126,6 +128,7 @@ class _Job:
             seed=self.options.seed,
             collate=lambda examples: counted(collate(examples, pad=pad or 0)),
             device=self.device,
+            cost=tokens_in if self.inputs.identity.deals_by_cost else None,
         )
 
     def _state(self, loss_scale: float | None) -> dict[str, Any]:
@@ -140,7 +143,7 @@ class _Job:
                 self.best_loss = best["loss"]
         fp16 = "fp16" in (self.options.precision, self.options.reduce_precision)
         scaler = torch.amp.GradScaler(self.device.type, state["loss_scale"] or 2.0**16, enabled=fp16)
-        return Trainer(self.model, self.optimizer, scaler, self.group, self.options)
+        return Trainer(self.model, self.optimizer, scaler, self.group, self.options, self.inputs.blueprint.seq_len)
 
     def _train(self, trainer: Trainer) -> int:
         """Run the remaining steps. Returns the signal that cut them short, or 0."""

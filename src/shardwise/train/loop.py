@@ -28,6 +28,7 @@ class Trainer:
     scaler: torch.amp.GradScaler
     group: RankGroup
     options: Options
+    seq_len: int
 
     def step(self, batch: Batch, lr: float) -> dict[str, float]:
         """One update from this rank's share of a global batch, which may have no rows."""
@@ -69,7 +70,12 @@ class Trainer:
 
     def _split(self, batch: Batch) -> Iterator[Batch]:
         rows = len(batch["labels"])
-        size = self.options.micro_batch_size or max(rows, 1)
+        # A share of short rows may be larger than an equal one, but takes no more room than that of the longest rows.
+        width = max(batch["input_ids"].shape[1], batch["labels"].shape[1], 1)
+        size = (
+            self.options.micro_batch_size
+            or max(self.seq_len, width) * math.ceil(self.options.batch_size / self.group.size) // width
+        )
         for start in range(0, rows, size):
             yield {name: tensor[start : start + size] for name, tensor in batch.items()}
 

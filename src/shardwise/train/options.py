@@ -105,6 +105,9 @@ class Options:
     transport: Annotated[Literal["auto", "network", "shared_memory"], _sharding(
         "auto, network or shared_memory.", "NAME")] = "auto"
     timeout: Annotated[float | None, _sharding("How long to wait for a rank that is stuck.", "SECONDS", min=1)] = None
+    patience: Annotated[float | None, _sharding(
+        "How long to wait for a rank that is late, before going on without it.", "SECONDS", min=0.001,
+        default="from recent steps")] = None
 
     revision: Annotated[str | None, _job(
         "The model's branch, tag or commit on the hub.", "NAME", default="main")] = None

@@ -30,6 +30,7 @@ def shard_arguments(model: torch.nn.Module, options: Options) -> dict[str, Any]:
         "device": options.device,
         "transport": options.transport,
         "timeout": options.timeout,
+        "patience": options.patience,
     }
 
 
@@ -80,5 +81,5 @@ def _mesh(options: Options) -> DeviceMesh | str | None:
         raise UsageError(f"--mesh {options.mesh} needs {copies * shards} ranks, and the job has {ranks}")
     device = choose_device(options.device)
     take_device(device)
-    start_process_group(device)
+    start_process_group(device, options.timeout)
     return init_device_mesh(device.type, (copies, shards), mesh_dim_names=("replicate", "shard"))

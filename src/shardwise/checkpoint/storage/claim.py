@@ -5,6 +5,7 @@ stores and on network file systems it is a lease: a file that its holder keeps r
 """
 
 import fcntl
+import functools
 import json
 import os
 import secrets
@@ -129,10 +130,9 @@ class _Lease:
         self._fields: dict[str, Any] = {"token": secrets.token_hex(8), "renewals": 0, **_process(os.getpid())}
         self._outlast(self._read())
         self._write()
-        threading.Thread(target=self._keep, name="shardwise-lease", daemon=True).start()
-        if not _at_exit:
-            _at_exit.append(_end_leases)
-            _torch.before_threads_are_joined(_end_leases)  # Later, the stores' clients have stopped.
+        with suppress(RuntimeError):  # Python refuses both once it is shutting down.
+            threading.Thread(target=self._keep, name="shardwise-lease", daemon=True).start()
+            _end_leases_at_exit()
 
     def confirm(self) -> bool:
         """Of two jobs that took it at once, the later writer has it. So does one that outlasted this one's pause."""
@@ -181,7 +181,9 @@ class _Lease:
         self._folder.write(LEASE, json.dumps(self._fields).encode())
 
 
-_at_exit: list[Callable[[], None]] = []
+@functools.cache
+def _end_leases_at_exit() -> None:
+    _torch.before_threads_are_joined(_end_leases)  # Later, the stores' clients have stopped.
 
 
 def _end_leases() -> None:

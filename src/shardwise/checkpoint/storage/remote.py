@@ -2,6 +2,7 @@
 
 import os
 import re
+import threading
 from collections import defaultdict
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -84,11 +85,11 @@ class RemoteFolder(Folder):
                 with_retries("delete", self.url(name), partial(self._fs.rm_file, self._key(name)))
 
         # s3fs's bulk delete would hide the keys that failed.
-        if len(names := list(names)) > 1:
+        if len(names := list(names)) > 1 and threading.main_thread().is_alive():  # Pools stop before `atexit`.
             with ThreadPoolExecutor(_DELETES_AT_ONCE) as pool:
                 list(pool.map(delete_one, names))
-        elif names:
-            delete_one(names[0])
+        else:
+            list(map(delete_one, names))
 
     def _key(self, name: str) -> str:
         return f"{self._path}/{name}"

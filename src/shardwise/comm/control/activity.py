@@ -5,8 +5,9 @@ import sys
 from collections import Counter
 from collections.abc import Sequence
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
+import torch
 import torch.distributed as dist
 
 from shardwise import _torch
@@ -17,6 +18,8 @@ HOST_BACKENDS = {"gloo", "mpi"}
 
 # Names of the groups that Shardwise made through torch.distributed.
 own_groups: set[str] = set()
+_own_operations: Counter[tuple[str, str]] = Counter()  # on the user's groups
+_NEVER_SENT = 0x5AD  # a tag
 
 
 class Collectives(NamedTuple):
@@ -30,10 +33,27 @@ def collectives_made() -> Collectives:
     made = Collectives(Counter(), Counter())
     for (group, backend), count in _torch.sequence_numbers().items():
         if group not in own_groups:
+            count -= _own_operations[group, backend]
             made.begun[group] += count
             if backend not in HOST_BACKENDS:
                 made.queued[group] += count
     return made
+
+
+def first_dead(ranks: Sequence[int]) -> int | None:
+    """Without a control channel, only the default group has connections. Gloo refuses a receive on a closed one."""
+    if not dist.is_initialized() or "cpu:gloo" not in dist.get_backend_config() or "TORCH_GLOO_LAZY_INIT" in os.environ:
+        return None
+    before, world = Counter(_torch.sequence_numbers()), cast(Any, dist.group.WORLD)
+    try:
+        for rank in ranks:
+            try:
+                world.recv([torch.empty(1, device="cpu")], rank, _NEVER_SENT)
+            except RuntimeError:
+                return rank
+        return None
+    finally:
+        _own_operations.update(Counter(_torch.sequence_numbers()) - before)
 
 
 def frames(frame: FrameType | None) -> list[FrameType]:
@@ -52,6 +72,10 @@ def user_line(frame: FrameType | None) -> str:
         if not module.startswith(_LIBRARIES) and module.partition(".")[0] not in sys.stdlib_module_names:
             return f"{os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno} in {caller.f_code.co_name}"
     return "an unknown line"
+
+
+def is_compiling(frame: FrameType | None) -> bool:
+    return any(caller.f_globals.get("__name__") in _torch.COMPILER_MODULES for caller in frames(frame))
 
 
 def collective_in_progress(frame: FrameType | None) -> tuple[str, str] | None:

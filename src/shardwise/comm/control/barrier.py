@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 import torch
 import xxhash
@@ -16,14 +16,14 @@ import xxhash
 from shardwise.comm.control import activity, tally
 from shardwise.comm.control.channel import ControlChannel
 from shardwise.comm.control.fallback import Fallback
+from shardwise.comm.control.patience import Patience
 from shardwise.comm.control.tally import Intent, Kind, Offer, Tally, Verdict
 from shardwise.comm.control.tree import Rounds
 from shardwise.comm.control.watchdog import Watchdog
+from shardwise.comm.memory import OutOfMemoryError, is_out_of_memory
 from shardwise.errors import UnsupportedError
 
-# How long a rank waits for ranks that may only be slow, before it goes on through the fallback.
-GRACE_SECONDS = 10.0
-_ATTEMPT_PRIORITY = -1
+_ATTEMPT_PRIORITY, _SHORTAGE_PRIORITY = -1, -2
 
 
 class Engine(Protocol):
@@ -64,20 +64,29 @@ class Barriers:
         self._region: Region | None = None
         self.cleared: list[int] = []  # the gradients that have been cleared since the last barrier, by name
         self._history = [0, 0]
-        self._waited_in_vain: set[int] = set()
+        self.patience, self.late = Patience(), self._rounds.late
+        watchdog.in_pass = lambda: self.engine is not None and self.engine.in_pass
 
-    def offer(self, offer: Offer, doing: str) -> Offer | None:
+    def offer(self, offer: Offer, doing: str, training: bool = False) -> Offer | None:
         """Return a schedule that holds the offered steps and that all ranks will run, or None if some cannot come."""
         self._watchdog.check()
         while not self._watchdog.others_are_away():
             mine: Tally = {"offer": offer, "intents": [], "used": {}, "values": [], "queued": self._watchdog.queued()}
-            result = self._round(mine, doing, self._patience(offer["priority"]))
+            result = self._round(mine, doing, self._patience(offer["priority"], training))
+            if result is not None and (shortage := result.get("shortage")):
+                raise OutOfMemoryError(shortage)
             if result is None or (agreed := self._runnable(result)) is None:
                 break
             if agreed["priority"] == offer["priority"]:
                 return agreed
             self._serve(agreed)
         return None
+
+    def raise_together(self, shortage: str) -> NoReturn:
+        """The other ranks raise it from their next round. Any that have run out too give just one error."""
+        mine: Tally = {"offer": None, "intents": [], "used": {}, "values": [], "queued": None, "shortage": shortage}
+        result = self._round(mine, "running out of memory", self._patience(_SHORTAGE_PRIORITY, training=True))
+        raise OutOfMemoryError(shortage if result is None else result["shortage"])
 
     def sync_gradients(self) -> None:
         """Deliver gradients, unless none are on their way and the other ranks cannot come."""
@@ -102,13 +111,18 @@ class Barriers:
         if self.region is not None:
             yield True
             return
-        result = self._barrier("attempt", doing, details, give_up=self._patience(_ATTEMPT_PRIORITY))
+        result = self._barrier(
+            "attempt", doing, details, give_up=self._patience(_ATTEMPT_PRIORITY, self._watchdog.fresh_gradients)
+        )
         if result is None or len(result["intents"]) > 1:
             yield False
             return
         self._region = Region(doing, single_operation=True)
         try:
             yield True
+        except Exception as error:
+            self._fail_if_out_of_memory(error, doing)
+            raise
         finally:
             self.end_write()
 
@@ -122,6 +136,9 @@ class Barriers:
         self.begin_write(Region(doing, single_operation), details)
         try:
             yield
+        except Exception as error:
+            self._fail_if_out_of_memory(error, doing)
+            raise
         finally:
             self.end_write()
 
@@ -159,11 +176,18 @@ class Barriers:
             self._fallback.next_write_version()
         return [value for _, value in sorted(result["values"], key=lambda pair: pair[0])]
 
+    def share_unless_closed(self, doing: str, value: Any) -> list[Any] | None:
+        """For a group that this rank holds no reference to, and that may therefore close meanwhile."""
+        kind: Kind = "write" if self.region is None else "confirm"
+        result = self._barrier(kind, doing, value=(self._control.rank, value), give_up=self._until_closed(doing))
+        if result is not None and kind == "write":
+            self._fallback.next_write_version()
+        return None if result is None else [value for _, value in result["values"]]
+
     def exit(self) -> None:
         """Stay until every rank's program has ended, since the others may still read this rank's shards."""
         self.end_write()
-        blocked = self._fail_if_blocked("exiting")
-        self._barrier("exit", "exiting", give_up=lambda waited: self._control.closed or blocked(waited))
+        self._barrier("exit", "exiting", give_up=self._until_closed("exiting"))
 
     def note(self, change: str) -> None:
         """Record a change that needs no barrier, but that every rank must have made by the next one."""
@@ -203,9 +227,12 @@ class Barriers:
             mine: Tally = {"offer": None, "intents": [intent], "used": used, "values": values, "queued": queued}
             if not to_all:
                 mine["for_first"] = True
-            if (result := self._round(mine, doing, give_up, forever=kind == "exit")) is None:
+            if (result := self._round(mine, doing, give_up)) is None:
                 return None
-            if result["offer"] is not None:
+            if shortage := result.get("shortage"):
+                if kind != "exit":
+                    raise OutOfMemoryError(shortage)
+            elif result["offer"] is not None:
                 if (agreed := self._runnable(result)) is not None:
                     self._serve(agreed)
             elif self._conclude(intent, result) is not Verdict.AGAIN:
@@ -217,26 +244,33 @@ class Barriers:
             self._watchdog.fail(tally.describe_conflict(result["intents"]))
         if mine["kind"] != "confirm" and tally.in_step(result["intents"]):
             if self.engine is not None:
-                self.engine.deliver(result["used"])
+                try:
+                    self.engine.deliver(result["used"])
+                except Exception as error:
+                    self._fail_if_out_of_memory(error, "delivering gradients")
+                    raise
+            if result["used"]:
+                self.patience.end_step()
             self._watchdog.fresh_gradients = False
             if verdict is not Verdict.TOGETHER or mine["kind"] not in ("write", "attempt"):
                 self._fallback.next_write_version()  # Otherwise a region follows, and its end advances the version.
         return verdict
 
-    def _round(self, mine: Tally, doing: str, give_up: Callable[[float], bool], forever: bool = False) -> Tally | None:
+    def _round(self, mine: Tally, doing: str, give_up: Callable[[float], bool]) -> Tally | None:
         def over() -> bool:
             return not self._rounds.pending
 
         self.current_sync = None
         self._rounds.post(mine)
-        if not self._watchdog.wait(over, doing, give_up, forever=forever):
+        if not self._watchdog.wait(over, doing, give_up):
             self._rounds.withdraw()
             self._watchdog.wait(over, doing, lambda _: self._control.closed)
         result: Tally | None = self._rounds.decision
         if result is not None:
-            all_write = result["offer"] is None and [intent["kind"] for intent in result["intents"]] == ["write"]
+            kinds = [intent["kind"] for intent in result["intents"]]
+            all_write = result["offer"] is None and not result.get("shortage") and kinds == ["write"]
             self._watchdog.passed_barrier(doing, same_collectives=all_write or result["queued"] is not None)
-            self._waited_in_vain.clear()
+            self.patience.in_vain.clear()
         return result
 
     def _runnable(self, result: Tally) -> Offer | None:
@@ -251,13 +285,26 @@ class Barriers:
         assert self.engine is not None
         self.engine.serve(offer)
 
-    def _patience(self, priority: int) -> Callable[[float], bool]:
+    def _patience(self, priority: int, training: bool) -> Callable[[float], bool]:
         def give_up(waited: float) -> bool:
-            if waited > min(GRACE_SECONDS, self._watchdog.timeout / 4):
-                self._waited_in_vain.add(priority)
-            return (waited > 0 and priority in self._waited_in_vain) or self._watchdog.others_are_away()
+            patience, watchdog = self.patience, self._watchdog
+            if waited > 0 and priority not in patience.in_vain:
+                is_fixed = patience.chosen is not None or waited > watchdog.timeout / 2
+                idle = waited if is_fixed else min(waited, watchdog.seconds_since_work_was_seen())
+                if idle > patience.seconds(training, watchdog.timeout):
+                    patience.in_vain.add(priority)
+            return (waited > 0 and priority in patience.in_vain) or watchdog.others_are_away()
 
         return give_up
+
+    def _until_closed(self, doing: str) -> Callable[[float], bool]:
+        blocked = self._fail_if_blocked(doing)
+        return lambda waited: self._control.closed or blocked(waited)
+
+    def _fail_if_out_of_memory(self, error: Exception, doing: str) -> None:
+        """The others may be in the middle of a collective that this rank will now never join."""
+        if self._control.size > 1 and is_out_of_memory(error):
+            self._watchdog.announce(f"{self._watchdog.me} had no memory left while {doing}: {error}")
 
     def _fail_if_blocked(self, doing: str) -> Callable[[float], bool]:
         def give_up(waited: float) -> bool:

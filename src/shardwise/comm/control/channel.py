@@ -19,6 +19,7 @@ import torch
 import torch.distributed as dist
 
 from shardwise import _torch
+from shardwise.comm.control.connect import private_sockets
 from shardwise.comm.network import allow_sockets
 
 Message = dict[str, Any]
@@ -29,10 +30,14 @@ _HEADER = struct.Struct("<qq")  # lengths of the JSON text and of the attachment
 _FRAME, _BODY, _LIFELINE, _NEVER_SENT = range(4)
 
 
-def private_gloo(store: dist.Store, rank: int, size: int) -> Any:
-    """A Gloo group that outlives `destroy_process_group` and never times out: a timeout would kill it."""
+def private_gloo(store: dist.Store, rank: int, size: int, *, detect_silence: bool = False) -> Any:
+    """A Gloo group that outlives `destroy_process_group` and never times out: a timeout would kill it.
+
+    Connecting blocks until every rank has come, so callers watch it.
+    """
     allow_sockets(size)
-    return dist.ProcessGroupGloo(store, rank, size, timedelta(days=365))
+    with private_sockets(detect_silence=detect_silence):
+        return dist.ProcessGroupGloo(store, rank, size, timedelta(days=365))
 
 
 def sever(group: Any) -> None:
@@ -55,7 +60,7 @@ class ControlChannel:
         self.changed = threading.Condition()
         self.handlers: dict[str, Handler] = {"bye": self._on_bye}
         self.closed = False
-        self._group = private_gloo(store, rank, size) if size > 1 else None
+        self._group = private_gloo(store, rank, size, detect_silence=True) if size > 1 else None
         self._chores: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._heard_bye = False
         self._threads: list[threading.Thread] = []

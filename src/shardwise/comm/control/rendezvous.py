@@ -9,7 +9,6 @@ import json
 import secrets
 import time
 from collections import Counter
-from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
@@ -27,9 +26,8 @@ def rendezvous(
     me: int,
     timeout: float,
     value: Any = None,
-    check: Callable[[], None] = lambda: None,
 ) -> tuple[dist.Store, list[Any]]:
-    """Wait for all members, calling `check` meanwhile. Return a fresh store, and each one's JSON `value`."""
+    """Wait for all members. Return a fresh store, and each one's JSON `value`."""
     _calls[members] += 1
     board = dist.PrefixStore(f"shardwise/{_digest(repr(members).encode())}/{_calls[members]}", store)
     mine = json.dumps([secrets.token_hex(8), value])
@@ -44,7 +42,6 @@ def rendezvous(
             if board.add(f"confirmed {name}", int(name not in confirmed)) == len(members):
                 return dist.PrefixStore(name, board), [json.loads(word)[1] for word in words]
             confirmed.add(name)
-        check()
         if (waited := time.monotonic() - start) > timeout:
             missing = [rank for rank in members if not board.check([str(rank)])]
             who = name_ranks(missing) if missing else "some rank"

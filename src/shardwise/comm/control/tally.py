@@ -40,6 +40,7 @@ class Tally(TypedDict):
     intents: list[Intent]
     used: dict[str, str]  # for each bucket, a hexadecimal mask of the parameters that got a gradient
     values: list[tuple[int, Any]]
+    shortage: NotRequired[str | None]  # A rank has run out of memory, and this is what all of them raise.
     for_first: NotRequired[bool]  # The values go no further than the first rank.
     queued: dict[str, int] | None  # the user's collectives on each group's stream; None if ranks differ in that
 
@@ -61,6 +62,7 @@ def merge(first: Tally, second: Tally) -> Tally:
         "used": used,
         "values": first["values"] + second["values"],
         "for_first": first.get("for_first", False) or second.get("for_first", False),
+        "shortage": first.get("shortage") or second.get("shortage"),
         "queued": _merge_queued(first["queued"], second["queued"]),
     }
 

@@ -5,6 +5,8 @@ root has already decided, the rank gets the decision instead, and is bound by it
 complete or none does. A rank sends a fixed number of messages a round, whatever the number of ranks.
 """
 
+import time
+from collections import Counter
 from collections.abc import Callable
 from functools import reduce
 from typing import Any
@@ -12,6 +14,7 @@ from typing import Any
 from shardwise.comm.control.channel import ControlChannel, Message
 
 _BRANCHES = 4
+LATE_SECONDS = 1.0
 
 
 def parent_of(rank: int) -> int:
@@ -35,6 +38,8 @@ class Rounds:
         self._children = children_of(control.rank, control.size)
         self._number = 0
         self._values: dict[int, Any] = {}  # this rank's own, and each child's subtree's
+        self._arrivals: dict[int, float] = {}  # when the first rank of each of them posted
+        self.late: Counter[int] = Counter()  # how often each rank has kept the others waiting
         self._passed_on = False
         self._withdrawing: list[int] = []
         control.handlers.update(
@@ -59,17 +64,22 @@ class Rounds:
 
     def _on_post(self, sender: int, message: Message) -> None:
         self._values[sender] = message["value"]
+        now = time.monotonic()  # Only lengths of time travel, since hosts' clocks differ.
+        self._arrivals[sender] = now - message.get("lag", 0)
         if len(self._values) > len(self._children):
+            lag, last = now - min(self._arrivals.values()), message.get("last", sender)
             merged = reduce(self._merge, (self._values[rank] for rank in sorted(self._values)))
             if self._control.rank == 0:
-                self._on_decision(0, {"value": merged})
+                self._on_decision(0, {"value": merged, "late": last if lag > LATE_SECONDS else None})
             else:
                 self._passed_on = True
-                self._control.send(parent_of(self._control.rank), "post", value=merged)
+                self._control.send(parent_of(self._control.rank), "post", value=merged, lag=lag, last=last)
 
     def _on_decision(self, sender: int, message: Message) -> None:
         for child in self._children:
-            self._control.send(child, "decision", value=self._passed_down(message["value"]))
+            self._control.send(child, "decision", value=self._passed_down(message["value"]), late=message["late"])
+        if message["late"] is not None:
+            self.late[message["late"]] += 1
         self.decision = message["value"]
         self._number += 1
         self._values, self._withdrawing, self._passed_on = {}, [], False

@@ -5,22 +5,24 @@ answers show whether somebody sits in a collective of the user's own, and so can
 sender has heard, so the news reaches all ranks. A fault spreads the same way, and is final.
 """
 
+import math
 import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 from shardwise import _torch
 from shardwise.comm.control import activity
 from shardwise.comm.control.channel import ControlChannel, Message
-from shardwise.errors import RankError
+from shardwise.comm.control.connect import watched
+from shardwise.errors import RankError, ShardwiseError
 
 DEFAULT_TIMEOUT = 30 * 60.0
 _FIRST_QUESTION = 0.1
 _LONGEST_PAUSE = 1.0
 _ANSWER_SECONDS = 2.0
-_JOINS = "joins"  # counted like a process group's collectives
+_T = TypeVar("_T")
 
 
 class Watchdog:
@@ -30,7 +32,9 @@ class Watchdog:
         self.on_fault: list[Callable[[], None]] = []
         self.fresh_gradients = False  # This rank has run backward since gradients were last delivered.
         self.seconds_waited = 0.0
-        self.joins = 0  # how often this rank has come to join the group again, which it cannot do alone
+        self.lost_a_rank = False
+        self.in_pass: Callable[[], bool] = lambda: False
+        self._work_seen_at = -math.inf  # when some rank was last known to be computing or compiling
         self._control, self._ranks = control, ranks
         self._thread = threading.get_ident()
         self._doing: str | None = None
@@ -47,7 +51,6 @@ class Watchdog:
         give_up: Callable[[float], bool] | None = None,
         *,
         poll: float | None = None,
-        forever: bool = False,
     ) -> bool:
         """Wait until `ready()`, or return False once `give_up(seconds waited)`. Raises on a fault or the timeout.
 
@@ -70,7 +73,7 @@ class Watchdog:
                         self._control.changed.wait(poll or question - waited)
                         continue
                 self.check()
-                if waited >= self.timeout and not forever:
+                if waited >= self.timeout:
                     self._name_the_stuck(doing)
                 self._ask(self._neighbours())
                 question = waited + min(waited, _LONGEST_PAUSE)
@@ -81,6 +84,18 @@ class Watchdog:
         finally:
             self._doing = None
             self.seconds_waited += time.monotonic() - start
+
+    def connect(self, call: Callable[[], _T]) -> _T:
+        """Watch a call that makes a new connection between the ranks."""
+        doing = "connecting to the other ranks"
+        try:
+            return watched(call, doing, self.timeout, self.check)
+        except RankError as error:
+            self.fail(str(error))
+        except ShardwiseError:
+            raise
+        except RuntimeError as error:
+            self.fail_after(error, doing)
 
     def passed_barrier(self, doing: str, same_collectives: bool) -> None:
         """Reset the count of the user's collectives, if all ranks have issued the same ones."""
@@ -107,6 +122,10 @@ class Watchdog:
         with self._control.changed:
             return any(status["fresh"] for status in self._statuses.values())
 
+    def seconds_since_work_was_seen(self) -> float:
+        """A rank that is in a pass, or compiling, is on its way."""
+        return time.monotonic() - self._work_seen_at
+
     def blocked_rank(self) -> str | None:
         """Describe a rank that is certain to be waiting for this one in a collective of the user's."""
         with self._control.changed:
@@ -114,8 +133,6 @@ class Watchdog:
             for peer, status in self._statuses.items():
                 if (group := status["blocked_in"]) in made and status["made"].get(group, 0) > made[group]:
                     return f"rank {self._ranks[peer]} is {status['doing']}"
-                if status["made"][_JOINS] > self.joins:
-                    return f"rank {self._ranks[peer]} is sharding, saving or loading, at {status['line']}"
         return None
 
     @property
@@ -167,7 +184,7 @@ class Watchdog:
         return [(self._control.rank + (1 << power)) % size for power in range((size - 1).bit_length())]
 
     def _made(self) -> dict[str, int]:
-        return _since(self._made_before.begun, activity.collectives_made().begun) | {_JOINS: self.joins}
+        return _since(self._made_before.begun, activity.collectives_made().begun)
 
     def _furthest(self) -> dict[str, int]:
         furthest = self._made()
@@ -184,12 +201,13 @@ class Watchdog:
         frame = _torch.current_frame_of(self._thread)
         collective, line = activity.collective_in_progress(frame), activity.user_line(frame)
         doing = self._doing or (f"in torch.distributed.{collective[0]}()" if collective else "in its own code")
+        working = self._doing is None and collective is None and (self.in_pass() or activity.is_compiling(frame))
         self._control.send(
             peer,
             "status",
             round=self._round,
             doing=f"{doing}, at {line}",
-            line=line,
+            work_seen=min(0 if working else self.seconds_since_work_was_seen(), self.timeout),
             waiting=self._doing is not None,
             blocked_in=collective and collective[1],
             made=self._made(),
@@ -200,21 +218,27 @@ class Watchdog:
     def _on_status(self, peer: int, message: Message) -> None:
         if self._round in (message["round"], -1):
             self._statuses[peer] = message
+            self._work_seen_at = max(self._work_seen_at, time.monotonic() - message["work_seen"])
 
     def _on_lost(self, peer: int, message: Message) -> None:
-        self.announce(
-            f"rank {self._ranks[peer]} died: it crashed, was killed or left without Python's usual shutdown. "
-            f"The ranks were last together while {self._last_together}. Its own output should give the cause"
-        )
+        cause = f"{death_of(self._ranks[peer])}. The ranks were last together while {self._last_together}"
+        self._on_fault(self._control.rank, {"cause": cause, "lost": True})
 
     def _on_fault(self, peer: int, message: Message) -> None:
         if self.fault is None:
             for neighbour in self._neighbours():
-                self._control.send(neighbour, "fault", cause=message["cause"])
-            self.fault = message["cause"]
+                self._control.send(neighbour, "fault", cause=message["cause"], lost=message.get("lost", False))
+            self.fault, self.lost_a_rank = message["cause"], message.get("lost", False)
             self._control.changed.notify_all()
             for abort in self.on_fault:
                 abort()
+
+
+def death_of(rank: int) -> str:
+    return (
+        f"rank {rank} died: it crashed, was killed or left without Python's usual shutdown, or its host is cut off. "
+        "Its own output should give the cause"
+    )
 
 
 def _since(before: Counter[str], now: Counter[str]) -> dict[str, int]:

@@ -30,6 +30,10 @@ class Example(TypedDict):
     labels: list[int]
 
 
+def tokens_in(example: Example) -> int:
+    return len(example["input_ids"]) + len(example["labels"])
+
+
 def collate(examples: list[Example], *, pad: int) -> Batch:
     def padded(rows: Iterable[list[int]], value: int) -> torch.Tensor:
         return pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=value)

@@ -1,12 +1,14 @@
-"""Turn SIGTERM and Ctrl-C into a request to stop, so that the run saves first."""
+"""Turn SIGTERM, Slurm's SIGUSR1 and Ctrl-C into a request to stop, so that the run saves first."""
 
+import multiprocessing
 import os
 import signal
+import threading
 import time
 from types import FrameType
 from typing import Self
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 _ECHO_SECONDS = 1.0  # A signal to a whole process group arrives twice: directly, and passed on by the launcher.
 
 
@@ -26,15 +28,35 @@ class StopRequest:
 
     def __exit__(self, *_: object) -> None:
         for number, handler in self._previous.items():
-            signal.signal(number, handler)
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def pending(self) -> int:
         """The signal that asked for a stop, or 0. A launcher that was killed asks for one too."""
         orphaned = self._launcher not in (None, os.getppid())
         return self._signal or (int(signal.SIGHUP) if orphaned else 0)
 
+    def pass_on(self) -> None:
+        """After the block, let a signal that nobody has acted on have its usual effect."""
+        if self._signal:
+            signal.raise_signal(self._signal)
+
     def _note(self, number: int, _: FrameType | None) -> None:
         if not self._signal:
             self._signal, self._noted_at = number, time.monotonic()
         elif self._signal == signal.SIGINT and time.monotonic() - self._noted_at > _ECHO_SECONDS:
             os._exit(128 + signal.SIGINT)
+
+
+def leave_signals_to_parent(worker: int) -> None:
+    """For a data loader's worker. Slurm signals every process, and a worker that died would fail the last step."""
+    if not hasattr(signal, "sigwaitinfo"):
+        return
+    numbers, parent = {signal.SIGTERM, signal.SIGUSR1}, getattr(multiprocessing.parent_process(), "pid", None)
+
+    def listen() -> None:
+        while signal.sigwaitinfo(numbers).si_pid != parent:
+            pass
+        os._exit(0)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+    threading.Thread(target=listen, name="shardwise-signals", daemon=True).start()

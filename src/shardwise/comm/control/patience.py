@@ -1,0 +1,33 @@
+"""How long a rank waits for others that may only be late, before it goes on through the fallback.
+
+Going on early costs speed, and with gradients it changes the order of their sum. Waiting costs only when the others
+never come, as when they wait for a file that this rank is to write.
+"""
+
+import time
+from collections import deque
+
+_LEAST_SECONDS, _LEAST_IN_TRAINING = 10.0, 20.0
+_STEPS_LATE = 5  # times the longest recent step
+_STEPS_REMEMBERED = 20
+_AFTER_IN_VAIN = 5.0  # for gradients, once weights have been waited for in vain
+
+
+class Patience:
+    def __init__(self) -> None:
+        self.chosen: float | None = None  # by the user
+        self.in_vain: set[int] = set()  # the priorities that have been waited for since the ranks last met
+        self._steps: deque[float] = deque(maxlen=_STEPS_REMEMBERED)
+        self._step_began: float | None = None
+
+    def end_step(self) -> None:
+        now = time.monotonic()
+        if self._step_began is not None:
+            self._steps.append(now - self._step_began)
+        self._step_began = now
+
+    def seconds(self, training: bool, timeout: float) -> float:
+        if self.chosen is not None:
+            return self.chosen
+        usual = max(_LEAST_IN_TRAINING, _STEPS_LATE * max(self._steps, default=0)) if training else _LEAST_SECONDS
+        return min(_AFTER_IN_VAIN if self.in_vain else usual, timeout / 4)

@@ -1,0 +1,40 @@
+"""What to say when one of our own buffers cannot be had."""
+
+from collections.abc import Iterable
+
+import torch
+
+from shardwise.comm.device import is_accelerator
+from shardwise.engine.sharding import Sharding
+
+
+def describe(problem: str, rank: str, shardings: Iterable[Sharding]) -> str:
+    """The sizes, and the options that would make room."""
+    units = [unit for sharding in shardings for unit in sharding.units]
+    if not units:
+        return f"{rank} {problem}"
+    sizes = {unit: sum(b.layout.numel * b.compute_dtype.itemsize for b in unit.buckets) for unit in units}
+    largest = max(sizes, key=sizes.__getitem__)
+    weights = sum(bucket.flat.own_bytes for unit in units for bucket in unit.buckets)
+    held = [
+        f"{_mib(weights)} of weights",
+        f"{_mib(sum(t.pooled_bytes for t in {u.transport for u in units}))} of buffers",
+    ]
+    if is_accelerator(device := largest.mesh.device):
+        held.append(f"{_mib(torch.accelerator.memory_allocated(device))} on {device} in all")
+    settings = largest.sharding.settings
+    options = {
+        "a smaller batch": True,
+        "recompute=True": True,
+        "stage=3": settings.stage < 3,
+        "prefetch=0": settings.prefetch > 0,
+        'precision="bf16"': settings.precision.compute is None,
+        f"smaller units= (the largest, {largest.label}, takes {_mib(sizes[largest])})": True,
+        'offload="cpu"': is_accelerator(device) and settings.host_memory is None,
+    }
+    remedies = ", ".join(option for option, helps in options.items() if helps)
+    return f"{rank} {problem}, with {', '.join(held)}. To make room, use {remedies}"
+
+
+def _mib(nbytes: int) -> str:
+    return f"{nbytes / 2**20:,.1f} MiB"

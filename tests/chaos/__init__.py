@@ -1,0 +1,1 @@
+"""`shardwise train` on two hosts, under torchrun's restarts, with faults at random moments."""
