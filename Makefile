@@ -27,7 +27,7 @@ test-chaos: $(READY)
 
 # Every architecture in transformers. To choose: make test-models ARGS="--family speech whisper"
 test-models: $(READY)
-	$(BIN)/python -m tests.zoo $(ARGS)
+	HF_HUB_OFFLINE=1 HF_HUB_DISABLE_PROGRESS_BARS=1 USE_HUB_KERNELS=0 $(BIN)/python -m tests.zoo $(ARGS)
 
 # torch-xla looks for libpython on the library path.
 test-xla: $(READY) $(XLA_VENV)/.ready

@@ -1,6 +1,7 @@
 """Checkpoints, the trainers, pipelines and the commands on devices, each beside the same on the CPU."""
 
 import os
+from contextlib import suppress
 from dataclasses import replace
 
 import pytest
@@ -19,6 +20,7 @@ from shardwise.transformers import ShardwiseTrainer
 from tests.accelerator.setups import host_waits
 from tests.adapters import test_transformers as hf
 from tests.contract.parity import Program, check_all, step_and_clear
+from tests.contract.test_out_of_memory import backward, failing_allocations
 from tests.models import Layer, Tower, inputs, tower
 from tests.pipeline import models as pipelines
 from tests.ranks import run_ranks
@@ -151,3 +153,19 @@ def test_a_pipeline_matches_one_process(apart, sharded):
 
 def test_the_check_of_the_machines_passes(on):
     assert on.run(lambda rank: main(["check"])) == [0] * on.world
+
+
+def test_running_out_of_memory_leaves_no_transfer_unordered(on):
+    def job(rank):
+        for first in [*range(7), None]:
+            model, plain = shardwise.shard(tower(), units=Layer), tower()
+            refused = () if first is None or rank else (first, first + 1)
+            with failing_allocations(refused.__contains__), suppress(torch.OutOfMemoryError):
+                backward(model, rank, "backward" if first is None and rank == 0 else None)
+                model.first.weight.grad  # noqa: B018  A rank that has finished hears of it here.
+            model.zero_grad()
+            for each in (model, plain):
+                backward(each, 0)
+            assert_close([p.grad.full().cpu() for p in model.parameters()], [p.grad for p in plain.parameters()])
+
+    on.run(job)

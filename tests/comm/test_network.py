@@ -106,3 +106,11 @@ def test_hosts_that_cannot_connect_name_the_setting_within_a_minute(hosts, setti
 def test_the_check_of_the_machines_runs_on_two_hosts(hosts):
     first, _ = on_both(hosts, "-m", "shardwise", "check")
     assert "rank 1: lo 127.0.0.1, cable 10.0.0.2" in first and "\nPassed." in first, first
+
+
+@pytest.mark.slow
+def test_a_host_that_goes_silent_is_named_long_before_the_timeout(hosts):
+    cut = "os.environ['RANK'] == '1' and os.system('ip link set cable down')\n"
+    step = "torch.optim.SGD(model.parameters()).step()"
+    for printed, other in zip(on_both(hosts, "-c", SCRIPT.format(start="") + cut + step), "10", strict=True):
+        assert f"rank {other} died" in printed and "its host is cut off" in printed, printed

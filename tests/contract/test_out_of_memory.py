@@ -1,7 +1,7 @@
 """Running out of memory can be caught, whether the user's arithmetic does or one of our buffers."""
 
 import itertools
-import threading
+import traceback
 from contextlib import contextmanager, suppress
 from unittest import mock
 
@@ -67,11 +67,11 @@ def test_the_step_has_the_gradients_that_were_made_before_the_arithmetic_ran_out
 
 @contextmanager
 def failing_allocations(refuses):
-    """As an allocator does, for pools of the training thread. `refuses(n)` is asked before the nth new buffer."""
+    """As an allocator does, except inside a transfer. `refuses(n)` is asked before the nth new buffer."""
     grow, count = Pool._grow, itertools.count()
 
     def limited(pool, nbytes):
-        is_scratch = threading.current_thread().name == "shardwise-stream"
+        is_scratch = any(frame.name == "job" and "transport" in frame.filename for frame in traceback.extract_stack())
         with mock.patch.object(
             pool, "_allocate", run_out if not is_scratch and refuses(next(count)) else pool._allocate
         ):

@@ -3,7 +3,6 @@
 import argparse
 import importlib
 import multiprocessing
-import os
 import sys
 import tempfile
 from collections import Counter
@@ -39,7 +38,6 @@ def verdict(subject):
 
 
 def main():
-    os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_PROGRESS_BARS="1", USE_HUB_KERNELS="0")
     ranks._context = multiprocessing.get_context("fork")  # This process computes nothing, so it may fork.
     for name in (
         "torch._dynamo",

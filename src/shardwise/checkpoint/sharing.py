@@ -24,7 +24,7 @@ def saving(folder: Folder, ranks: tuple[int, ...]) -> Iterator[None]:
             stacklevel=1,
         )
     board.set(mine, "busy")
-    board.append("savers", f"{mine} ")
+    board.append("savers", f"{mine} ")  # type: ignore[attr-defined]
     try:
         yield
     finally:

@@ -336,7 +336,7 @@ class Scheduler:
             self._finish(executor)
 
     def _launch_gather(self, weights: UnitWeights) -> Gathered:
-        gathered = _traced("gather", weights.unit.label, self._with_room, weights.launch)
+        gathered: Gathered = _traced("gather", weights.unit.label, self._with_room, weights.launch)
         self._latest[weights.mesh] = gathered.work
         self._waits_on_host |= weights.sharding.settings.host_memory is not None
         return gathered
