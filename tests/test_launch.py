@@ -14,6 +14,9 @@ while true; do sleep 0.05; done
 LAUNCH = """
 import sys
 from shardwise.launch import start_ranks
+from torch.distributed.elastic.multiprocessing import PContext
+wait = PContext.wait
+PContext.wait = lambda *args, **kwargs: open("started-launcher", "w").close() or wait(*args, **kwargs)
 sys.executable = "./rank"
 sys.exit(start_ranks(2, [], int(sys.argv[1])))
 """
@@ -24,7 +27,7 @@ def test_ranks_have_the_time_to_stop_that_we_give_them_on_every_torch(tmp_path, 
     (tmp_path / "rank").write_text(RANK)
     (tmp_path / "rank").chmod(0o755)
     with started(sys.executable, "-c", LAUNCH, seconds, cwd=tmp_path) as process:
-        while len(list(tmp_path.glob("started-*"))) < 2:
+        while len(list(tmp_path.glob("started-*"))) < 3:
             assert process.poll() is None, process.stdout.read()
             time.sleep(0.02)
         process.terminate()

@@ -57,7 +57,10 @@ def start_ranks(ranks: int, arguments: Sequence[str], seconds_to_stop: int = 30)
     # -P keeps a `datasets.py` or `shardwise/` in the user's folder from being imported in place of ours.
     words = dict.fromkeys(variables, ("-P", "-m", "shardwise", *arguments))
     with tempfile.TemporaryDirectory(prefix="shardwise-") as logs:
-        processes = start_processes("shardwise", sys.executable, words, variables, DefaultLogsSpecs(log_dir=logs))
+        try:
+            processes = start_processes("shardwise", sys.executable, words, variables, DefaultLogsSpecs(log_dir=logs))
+        except SignalException as error:
+            return 128 + error.sigval
         stop = None
         while True:
             try:

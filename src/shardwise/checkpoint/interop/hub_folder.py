@@ -118,6 +118,6 @@ def _with_dtype(text: str, slots: list[Slot]) -> str:
     dtype = max(sizes, key=sizes.__getitem__)
 
     def update(fields: Json) -> Json:
-        return {**fields, "dtype": dtype} if "model_type" in fields and "dtype" in fields else fields
+        return {**fields, "dtype": dtype} if "model_type" in fields and fields.get("dtype") else fields
 
     return as_text({**json.loads(text, object_hook=update), "dtype": dtype})
