@@ -27,22 +27,26 @@ def t5():
     return model
 
 
+def compare(build, dtype, folder):
+    torch.manual_seed(0)
+    (model := build().eval()).save_pretrained(folder)
+    dist.barrier()
+    plain = type(model).from_pretrained(folder, dtype=dtype)
+    shardwise.shard(model, precision=shardwise.Precision(compute=dtype))
+    result = model(TOKENS, labels=TOKENS)
+    result.loss.backward()
+    torch.testing.assert_close(result.logits, plain(TOKENS, labels=TOKENS).logits, rtol=0, atol=0)
+
+    with shardwise.deferred_init():
+        narrow = type(model)._from_config(plain.config, dtype=dtype)
+    shardwise.shard(narrow, weights=folder)
+    torch.testing.assert_close(shardwise.full_state_dict(narrow), plain.state_dict(), rtol=0, atol=0)
+
+
 def test_logits_equal_those_of_the_model_loaded_in_that_dtype(tmp_path):
     def job(rank):
-        for build, dtype in [(glm, torch.bfloat16), (t5, torch.float16)]:
-            torch.manual_seed(0)
-            (model := build().eval()).save_pretrained(folder := tmp_path / build.__name__)
-            dist.barrier()
-            plain = type(model).from_pretrained(folder, dtype=dtype)
-            shardwise.shard(model, precision=shardwise.Precision(compute=dtype))
-            result = model(TOKENS, labels=TOKENS)
-            result.loss.backward()
-            torch.testing.assert_close(result.logits, plain(TOKENS, labels=TOKENS).logits, rtol=0, atol=0)
-
-            with shardwise.deferred_init():
-                narrow = type(model)._from_config(plain.config, dtype=dtype)
-            shardwise.shard(narrow, weights=folder)
-            torch.testing.assert_close(shardwise.full_state_dict(narrow), plain.state_dict(), rtol=0, atol=0)
+        compare(glm, torch.bfloat16, tmp_path / "glm")
+        compare(t5, torch.float16, tmp_path / "t5")
 
     run_ranks(job, 2)
 
