@@ -42,7 +42,9 @@ def base_of(model: nn.Module) -> Any:
 def saves_itself(model: nn.Module) -> bool:
     """The models of transformers and peft do too, but their files are known."""
     is_known = is_transformers_model(model) or hasattr(type(model), "get_base_model")
-    return hasattr(type(model), "save_pretrained") and hasattr(type(model), "from_pretrained") and not is_known
+    # A `save_pretrained` alone is a script's own helper. sentence-transformers loads in its constructor.
+    follows_hub = any(hasattr(type(model), name) for name in ("from_pretrained", "push_to_hub"))
+    return hasattr(type(model), "save_pretrained") and follows_hub and not is_known
 
 
 def end_probe() -> None:
