@@ -162,4 +162,5 @@ def test_more_data_needs_no_more_memory(tmp_path, tokenizer):
         finally:
             tracemalloc.stop()
 
+    peak(10)  # Or the first figure would include what the libraries import on first use.
     assert peak(20_000) < 1.2 * peak(7_000)

@@ -1,6 +1,7 @@
 """Whole runs of the command on small models, against plain PyTorch and against each other."""
 
 import contextlib
+import errno
 import fcntl
 import io
 import json
@@ -20,6 +21,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import shardwise
 from shardwise.cli import main
+from shardwise.train.folder import Records
 from tests.ranks import run_ranks
 from tests.train import tiny
 from tests.train.tiny import losses, metrics
@@ -225,6 +227,20 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_spares_the_checkpoint(comma
             assert "is nan, so the run stopped and the checkpoint of step 2 is untouched" in printed
     assert shardwise.Checkpoints(tmp_path / "run/checkpoints").steps() == [2]
     assert all(weight.isfinite().all() for weight in open_model(tmp_path / "run/model")[0].parameters())
+
+
+def test_a_full_disk_is_named_with_its_folder_on_every_rank(command, tmp_path):
+    arguments = command("--steps 1")
+
+    def job(rank):
+        def flush(self):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+        Records.flush = flush
+        return train(arguments)
+
+    for status, printed in run_ranks(job, 2):
+        assert status == 1 and f"{tmp_path / 'run'}: No space left on device" in printed
 
 
 def test_validation_keeps_the_best_model_across_restarts(command, files, tmp_path):

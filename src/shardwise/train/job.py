@@ -45,11 +45,15 @@ def run(options: Options) -> int:
             with RankGroup.join(timeout=options.timeout) as group:
                 return _Job(options, inputs, model, group, display).run()
     except OSError as error:
-        raise ShardwiseError(f"{error.filename or options.folder}: {error.strerror or error}") from error
+        raise ShardwiseError(_with_place(error, options)) from error
     except ShardwiseError:
         raise
     except torch.OutOfMemoryError as error:
         raise ShardwiseError("out of memory; try a smaller --micro-batch-size, --recompute or more ranks") from error
+
+
+def _with_place(error: OSError, options: Options) -> str:
+    return f"{error.filename or options.folder}: {error.strerror or error}"
 
 
 def _quieten_libraries(first: bool) -> None:
@@ -95,7 +99,9 @@ class _Job:
         if self.group.rank == 0:
             try:
                 result = work()
-            except (ShardwiseError, OSError) as error:
+            except OSError as error:
+                problem = _with_place(error, self.options)
+            except ShardwiseError as error:
                 problem = str(error)
         result, problem = self.group.share("working in the output folder", [result, problem])[0]
         if problem is not None:
