@@ -50,7 +50,9 @@ def test_the_second_job_is_refused_until_the_first_is_done(kind, tmp_path, reque
 
     another_job(killed, kind == "network")
     shardwise.Checkpoints(root, keep=1).save(3, {"job": 3})
-    assert open_folder(root).names() == ["step-00000003"]
+    folder = open_folder(root)
+    # SeaweedFS goes on listing a folder for a while after its last file is deleted.
+    assert [name for name in folder.names() if folder.exists(name) or folder.child(name).names()] == ["step-00000003"]
 
 
 def test_a_lease_of_another_host_lasts_while_it_is_renewed(tmp_path, monkeypatch):
