@@ -7,6 +7,7 @@ SAMPLE = [
     ("causal", "gpt_neox"),  # A key is renamed in its files.
     ("causal", "qwen3_moe"),  # Experts are fused in the model and apart in its files.
     ("causal", "gemma3n_text"),  # It clamps a weight in forward.
+    ("causal", "nemotron_h"),  # Its config holds an infinity.
     ("vision-language", "llava"),  # Its parts have rules of their own, and prefixes.
     ("ctc", "wav2vec2"),  # Weight normalisation, under older names.
 ]

@@ -4,9 +4,12 @@ Files keep the layout in which a model was published: experts apart, older names
 """
 
 import copy
+import json
 from collections import defaultdict
 from collections.abc import Callable
 from functools import lru_cache, partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -132,8 +135,10 @@ def rebuild(architecture: str, config: dict[str, Any]) -> Any:
         return None
     if config.get("model_type") not in transformers.CONFIG_MAPPING:
         return None
-    with torch.device("meta"):
-        return kind(transformers.CONFIG_MAPPING[config["model_type"]].from_dict(config))
+    with TemporaryDirectory(prefix="shardwise-") as draft, torch.device("meta"):
+        # Only transformers' reader of files decodes the way that it writes an infinity.
+        (file := Path(draft, "config.json")).write_text(json.dumps(config))
+        return kind(transformers.CONFIG_MAPPING[config["model_type"]].from_json_file(file))
 
 
 def _by_kind(rules: list[Any]) -> tuple[list[Any], list[Any]]:
