@@ -64,6 +64,11 @@ FP8, SCALE = torch.zeros(24, 16).to(torch.float8_e4m3fn), torch.ones(2, 2)
         ({"quant_method": "fp8"}, {"weight": FP8, "weight_scale": SCALE}, "float8_e4m3fn codes"),
         ({"quant_method": "fp8"}, {"weight": torch.zeros(24, 8).char(), "weight_scale_inv": SCALE}, "int8 codes"),
         (None, {"weight": FP8, "weight_scale_inv": SCALE}, "blocks whose size"),
+        (
+            {"quant_method": "fp8", "weight_block_size": [12, "n/a"]},
+            {"weight": FP8, "weight_scale_inv": SCALE},
+            "whole",
+        ),
         (None, {"weight": torch.zeros(24, 16).char(), "SCB": torch.ones(24)}, "weight holds int8 codes"),
         (None, {"qweight": torch.zeros(16, 3).int()}, "qweight holds int32 codes"),
     ],

@@ -41,7 +41,10 @@ def dequantised(stored: dict[str, Source], scheme: Scheme | None, origin: str) -
     for key in scaled:
         codes, scales = stored[key], stored[key + _SCALE]
         if (block := _block(codes.shape, scales.shape, scheme or {})) is None:
-            _refuse(f"{key} in {origin} is quantised to fp8, in blocks whose size its config.json does not give")
+            _refuse(
+                f"{key} in {origin} is quantised to fp8, in blocks whose size is unknown: config.json must be valid "
+                "JSON, with two whole numbers in weight_block_size"
+            )
         result[key] = Source(codes.shape, torch.float32, partial(_read, codes, scales, block))
     return result
 
@@ -71,7 +74,10 @@ def _block(shape: tuple[int, ...], grid: tuple[int, ...], scheme: Scheme) -> tup
         return shape[-2], shape[-1]
     if len(grid) != len(shape) or grid[:-2] != shape[:-2]:
         return None
-    rows, columns = scheme.get("weight_block_size") or (0, 0)
+    try:
+        rows, columns = map(int, scheme.get("weight_block_size") or (0, 0))
+    except (TypeError, ValueError, OverflowError):
+        return None
     if rows and columns and (math.ceil(shape[-2] / rows), math.ceil(shape[-1] / columns)) == grid[-2:]:
         return rows, columns
     is_even = bool(scheme) and shape[-2] % grid[-2] == shape[-1] % grid[-1] == 0
