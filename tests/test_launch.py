@@ -1,3 +1,4 @@
+import subprocess
 import sys
 import time
 
@@ -33,3 +34,20 @@ def test_ranks_have_the_time_to_stop_that_we_give_them_on_every_torch(tmp_path, 
         process.terminate()
         assert process.wait(60) == 143
     assert len(list(tmp_path.glob("saved-*"))) == saved
+
+
+ENDING = """
+import atexit, code
+from shardwise.comm.group import ending_cleanly
+atexit.register(lambda: print("clean:", ending_cleanly()))
+code.InteractiveInterpreter().runsource("1 / 0")  # It prints the error and keeps it, as a C extension may.
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("last_line", "clean"), [("pass", True), ("raise KeyError", False)])
+def test_only_an_error_that_ends_the_script_counts_as_its_failure(tmp_path, last_line, clean):
+    (tmp_path / "script.py").write_text(ENDING + last_line)
+    for how in (["script.py"], ["-m", "script"]):
+        result = subprocess.run([sys.executable, *how], cwd=tmp_path, capture_output=True, text=True, timeout=120)
+        assert result.stdout == f"clean: {clean}\n", result.stderr

@@ -4,6 +4,7 @@ import json
 import os
 import time
 
+import fsspec.asyn
 import pytest
 import torch
 
@@ -104,3 +105,22 @@ def test_a_child_that_outlives_the_job_does_not_keep_its_claim(tmp_path):
         return os.waitpid(child, 0)[1], checkpoints.steps()
 
     assert run_ranks(job, 1, seconds=30) == [(0, [1])]
+
+
+def test_a_claim_that_is_collected_on_the_stores_own_thread_does_not_hang_an_s3_save(s3, monkeypatch):
+    monkeypatch.setattr(claim, "RENEW_SECONDS", 0.5)
+    dropped = [shardwise.Checkpoints(f"{s3}/first")]
+    dropped[0].save(1, {"job": 1})
+    read = claim._Lease._read
+
+    def read_while_collecting(lease):
+        fsspec.asyn.get_loop().call_soon_threadsafe(dropped.clear)
+        return read(lease)
+
+    monkeypatch.setattr(claim._Lease, "_read", read_while_collecting)
+    (second := shardwise.Checkpoints(f"{s3}/second")).save(2, {"job": 2})
+    assert second.steps() == [2] and not dropped
+    deadline = time.monotonic() + 30
+    while open_folder(f"{s3}/first").exists(claim.LEASE):
+        assert time.monotonic() < deadline, "the lease was never given up"
+        time.sleep(0.05)

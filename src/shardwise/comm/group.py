@@ -180,8 +180,14 @@ def _stay_at_exit() -> None:
         multiprocessing.util.Finalize(None, _leave_all, exitpriority=0)
 
 
+def _uncaught() -> BaseException | None:
+    """The error that ended the script. Python also keeps one that an extension or a shell printed and survived."""
+    trace = getattr(sys, "last_traceback", None)
+    return sys.last_value if trace is not None and trace.tb_frame.f_back is None else None
+
+
 def _error_at_exit() -> BaseException | None:
-    error = sys.exception() or getattr(sys, "last_value", None)
+    error = sys.exception() or _uncaught()
     if isinstance(error, SystemExit):
         return (error.__context__ or error) if error.code else None
     return error

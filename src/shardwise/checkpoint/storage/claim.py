@@ -4,6 +4,7 @@ On a host's own disk the claim is a lock, which ends with its process. Locks do 
 stores and on network file systems it is a lease: a file that its holder keeps rewriting.
 """
 
+import _thread
 import fcntl
 import functools
 import json
@@ -14,7 +15,6 @@ import threading
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
@@ -41,7 +41,7 @@ class Claim:
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
-        self._release: Callable[[], object] = lambda: None
+        self._finalizer: weakref.finalize[Any, Any] | None = None
         self._taken_by: int | None = None  # A forked child has the object, and not the claim.
 
     def __enter__(self) -> Self:
@@ -60,12 +60,13 @@ class Claim:
             if self._taken_by != os.getpid():
                 self._taken_by = os.getpid()
                 _claims[location] += 1
-                self._release = weakref.finalize(self, _release, location, os.getpid())
+                self._finalizer = weakref.finalize(self, _release_collected, location, os.getpid())
             if location not in _held or not _held[location].confirm():
                 _held[location] = _Lock.take(self._folder) or _Lease(self._folder)
 
     def release(self) -> None:
-        self._release()
+        if self._taken_by is not None and self._finalizer is not None and self._finalizer.detach():
+            _release(self._folder.location, self._taken_by)
         self._taken_by = None
 
 
@@ -75,6 +76,23 @@ def _release(location: str, owner: int) -> None:
             _claims[location] -= 1
             if _claims[location] <= 0 and location in _held:
                 _held.pop(location).close()
+
+
+def _release_collected(location: str, owner: int) -> None:
+    """The garbage collector interrupts any thread, even the store's own, so that one must not wait without end."""
+    (done := threading.Lock()).acquire()
+
+    def release() -> None:
+        try:
+            _release(location, owner)
+        finally:
+            done.release()
+
+    try:
+        _thread.start_new_thread(release, ())  # `Thread.start` takes locks that the interrupted code may hold.
+    except RuntimeError:  # Python is shutting down.
+        release()
+    done.acquire(timeout=RENEW_SECONDS)
 
 
 def _refusal(folder: Folder, holder: str = "") -> CheckpointError:

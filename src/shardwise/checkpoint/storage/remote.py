@@ -111,7 +111,8 @@ class RemoteFolder(Folder):
         try:
             self._fs.info(bucket)
         except FileNotFoundError:
-            raise CheckpointError(f"could not list {self}: there is no bucket named {bucket}") from None
+            if not self._fs.exists(bucket):  # Older releases of s3fs have no `info` on an empty bucket.
+                raise CheckpointError(f"could not list {self}: there is no bucket named {bucket}") from None
         except OSError:
             pass  # Keys that are limited to one folder may not ask about the bucket.
 
