@@ -1,5 +1,7 @@
 """Small models whose sizes divide evenly by no number of ranks, and the config of a large one."""
 
+import warnings
+
 import torch
 from torch import nn
 
@@ -54,3 +56,9 @@ def mean_square(model, **how):
 def tower(seed=0, **how):
     torch.manual_seed(seed)
     return Tower(**how)
+
+
+def scripted(module):
+    """torch 2.16 no longer exports `torch.jit.script`, but still runs scripted modules."""
+    with warnings.catch_warnings(action="ignore"):
+        return torch.jit._script.script(module)

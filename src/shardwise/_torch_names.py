@@ -8,7 +8,7 @@ from typing import Any
 
 from shardwise.errors import UnsupportedError
 
-TESTED = ("2.11", "2.13", "2.14")
+TESTED = ("2.11", "2.13", "2.14", "2.16")
 
 
 @functools.cache

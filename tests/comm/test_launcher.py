@@ -14,8 +14,6 @@ import pytest
 from shardwise.comm import launcher
 from shardwise.errors import UsageError
 from tests.hosts import started
-from tests.train import tiny
-from tests.train.test_job import succeed
 
 NAMES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR")
 STEP = {"PROCID": 25, "STEP_NUM_TASKS": 28, "LOCALID": 1, "NODEID": 3, "STEP_TASKS_PER_NODE": "8(x3),4", "JOB_ID": 5}
@@ -107,6 +105,10 @@ print(f"input {batch.item()}, gradient {model.weight.grad.full().item()}.")
 @pytest.mark.slow
 @pytest.mark.parametrize("way", ["mpirun", "srun"])
 def test_a_script_and_the_command_run_as_one_job(way, request, tmp_path, monkeypatch):
+    # These need the `train` extra, which `make test-versions` leaves out.
+    from tests.train import tiny
+    from tests.train.test_job import succeed
+
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "cache"))
     launch = request.getfixturevalue(way)

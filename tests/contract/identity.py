@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import shardwise
 from tests.contract.parity import Program, step_and_clear
-from tests.models import WIDTH, Layer, Tower, inputs, mean_square
+from tests.models import WIDTH, Layer, Tower, inputs, mean_square, scripted
 
 IDENTITY = {}
 
@@ -245,8 +245,7 @@ def fused_loss_outside_forward(run):
 
 
 def script_a_layer(layer):
-    with warnings.catch_warnings(action="ignore"):
-        layer.expand = torch.jit.script(layer.expand)
+    layer.expand = scripted(layer.expand)
 
 
 @layers_that(build=script_a_layer)
@@ -257,8 +256,7 @@ def scripted_submodule(self, x):
 @program("build", options={"units": "layers.?"})
 def scripted_units():
     model = Tower()
-    with warnings.catch_warnings(action="ignore"):
-        model.layers = nn.ModuleList(map(torch.jit.script, model.layers))
+    model.layers = nn.ModuleList(map(scripted, model.layers))
     return model
 
 

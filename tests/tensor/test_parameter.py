@@ -10,7 +10,7 @@ from torch import nn
 
 import shardwise
 from shardwise import ShardedTensor
-from tests.models import Layer, mean_square, tower
+from tests.models import Layer, mean_square, scripted, tower
 from tests.ranks import run_ranks
 
 
@@ -73,7 +73,7 @@ def test_callers_in_cpp_get_the_stored_value_or_an_error(precision):
         plain, weight = tower().first.weight, shardwise.shard(tower(), precision=precision).first.weight
         assert torch.as_tensor(weight) is weight and weight.new_tensor(0.1) == plain.new_tensor(0.1)
         for read in (
-            torch.jit.script(nn.Tanh()),
+            scripted(nn.Tanh()),
             lambda w: torch.ones(1).to(w),
             lambda w: w.as_subclass(torch.Tensor) * 2,
         ):
