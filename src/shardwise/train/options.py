@@ -32,7 +32,7 @@ class Options:
     model: Annotated[str | None, _job(
         "A Hugging Face model's name, or a folder.", "NAME", default="a small new Llama")] = None
     data: Annotated[list[str] | None, _job(
-        "Text, JSON Lines, JSON, CSV, TSV or Parquet: a file or a folder. Repeat it for more.", "PATH",
+        "Text, JSON, CSV, TSV or Parquet: a file, a folder, a URL or a hub NAME:SPLIT. Repeat it for more.", "PATH",
         default="Python's manual")] = None
     output: Annotated[str | None, _job(
         "A folder or a URL for the run. Using it again resumes.", "FOLDER", default="runs/MODEL")] = None
@@ -111,6 +111,12 @@ class Options:
 
     revision: Annotated[str | None, _job(
         "The model's branch, tag or commit on the hub.", "NAME", default="main")] = None
+    chat_template: Annotated[str | None, _data(
+        "A Jinja file, a model to take the template from, or 'chatml'.", "FILE", default="the model's")] = None
+    encoding: Annotated[str | None, _data(
+        "Of the data files, as in cp1251.", "NAME", default="UTF-8, UTF-16, UTF-32 or Windows-1252")] = None
+    preview: Annotated[int | None, _data(
+        "Print the first N sequences with the predicted tokens marked, and train nothing.", "N", min=1)] = None
     # fmt: on
 
     def __post_init__(self) -> None:
