@@ -8,6 +8,7 @@ import weakref
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
+import psutil
 import torch
 
 from shardwise.comm import launcher
@@ -80,6 +81,14 @@ def properties(device: torch.device) -> Any:
 def identity(device: torch.device) -> str:
     """Equal for one piece of hardware. An index is not, where each rank has its own CUDA_VISIBLE_DEVICES."""
     return str(getattr(properties(device), "uuid", f"{host_name()} {device}"))
+
+
+def free_memory(device: torch.device) -> int:
+    """The bytes that this rank could allocate now. CPU ranks share their host's."""
+    if not is_accelerator(device):
+        return int(psutil.virtual_memory().available) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    cached = torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(device)
+    return torch.accelerator.get_memory_info(device)[0] + max(cached, 0)
 
 
 def supports_bfloat16(device: torch.device) -> bool:

@@ -3,6 +3,8 @@
 1. `shard` checks that the model's state fits, with no unit kept gathered.
 2. Before a training batch that is the largest yet, each rank rehearses it and recomputes as few blocks as it can.
 3. After the first optimizer step, which is a barrier anyway, ranks agree on how many units the rest has room for.
+
+What the model's state leaves at any time is spare, for sampling between steps.
 """
 
 import functools
@@ -21,7 +23,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from shardwise import _torch
 from shardwise._torch import tree_leaves
+from shardwise.engine.scheduler import Scheduler
 from shardwise.engine.sharding import Sharding
+from shardwise.engine.spare import Spare
 from shardwise.errors import UsageError
 from shardwise.planning.footprint import Setup
 from shardwise.planning.planner import Choice, Planner
@@ -63,7 +67,8 @@ class Budget:
         if self._stage == 3:
             _before_first_step[self] = None
             _watch_steps()
-        self._say(self._planner.estimate(self._stage, self._recomputed), "before activations")
+        self._say(choice := self._planner.estimate(self._stage, self._recomputed), "before activations")
+        self._set_spare(choice)
 
     @_torch.never_compiled
     def __call__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -88,12 +93,13 @@ class Budget:
         mine = planner.most_kept(self._memory, self._recomputed).kept_gathered if self._activations_known else None
         room = [kept for kept in sharding.group.share("choosing the units to keep gathered", mine) if kept is not None]
         self._kept = min(room, default=0)
+        self._set_spare(choice := planner.estimate(3, self._recomputed, self._kept))
         for index in planner.kept_units(self._kept):
             sharding.units[index].keep_gathered(True)
         if self._kept == planner.units and self._stage_is_free:
             sharding.settings = replace(sharding.settings, stage=2)
         when = "from the second step on" if room else "without activations, which no call of the model has shown"
-        self._say(planner.estimate(3, self._recomputed, self._kept), when)
+        self._say(choice, when)
 
     def _rehearse(self, model: nn.Module, batch: Batch) -> None:
         planner, before = self._planner, self._recomputed
@@ -113,6 +119,7 @@ class Budget:
             warnings.warn(f"memory=: this batch is expected to need {show_size(choice.peak_bytes)}", stacklevel=2)
         self._activations_known = True
         self._recompute_first(choice.recomputed)
+        self._set_spare(choice)
         if self._largest_batch < 0 or choice.recomputed > before:
             self._say(choice, "for this batch")
 
@@ -120,6 +127,11 @@ class Budget:
         for switch in self._recompute[self._recomputed : count]:
             switch()
         self._recomputed = count
+
+    def _set_spare(self, choice: Choice) -> None:
+        Scheduler.of(self._sharding.group).take_back_spare()
+        between_steps = self._memory - choice.peak_bytes + choice.activation_bytes
+        self._sharding.spare = Spare(between_steps, choice.activation_bytes)
 
     def _require_fit(self, leanest: Choice) -> None:
         if leanest.peak_bytes > self._memory:

@@ -9,8 +9,8 @@ import sys
 import threading
 import traceback
 from collections import deque
-from collections.abc import Callable, Hashable
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any, NoReturn, TypeVar
 
@@ -28,6 +28,7 @@ from shardwise.engine.bucket import BATCHED_BYTES, Bucket, Owner
 from shardwise.engine.executor import Executor
 from shardwise.engine.passes import Pass, guess_backward, guess_forward
 from shardwise.engine.sharding import Sharding
+from shardwise.engine.spare import Spare
 from shardwise.engine.unit import Gathered, UnitWeights
 from shardwise.errors import ShardwiseError
 from shardwise.planning.footprint import REDUCTIONS_IN_FLIGHT
@@ -43,6 +44,7 @@ class Scheduler:
         self._executor: Executor | None = None
         self._last: UnitWeights | None = None  # stays gathered until another unit is needed
         self._recorded: dict[int, None] = {}  # models that ran with gradients enabled since the last backward
+        self._sampling: dict[int, None] = {}  # models whose units stay gathered in spare memory
         self._touched: dict[Bucket, None] = {}  # since the last delivery
         self._reducing: deque[tuple[Mesh, Work, torch.Tensor]] = deque()
         self._latest: dict[Mesh, Work] = {}
@@ -76,6 +78,22 @@ class Scheduler:
             assert weights.gathered is not None
             return weights.gathered
 
+    @contextmanager
+    def prefetched(self, weights: UnitWeights) -> Iterator[None]:
+        """Begin a gather for a reader outside any pass. It is dropped if the block ends without having used it."""
+        mine = None
+        with self._lock:
+            if not (self._pass or self._group.barriers.region or weights.gathered or weights.unit.is_local):
+                try:
+                    mine = weights.gathered = self._send([], f"gathering {weights.unit.label}", weights)
+                except NoRoom as error:
+                    self._run_out(error)
+        try:
+            yield
+        finally:
+            if mine is not None and weights.gathered is mine and not (mine.kept or weights.pins):
+                weights.gathered = None
+
     def reshard_last(self) -> None:
         if (last := self._last) is not None:
             self._last = None
@@ -85,10 +103,17 @@ class Scheduler:
         frame = _torch.custom_backward_frame()
         self._borrowed = [*(entry for entry in self._borrowed if entry[0] is frame), (frame, whole)]
 
+    def take_back_spare(self) -> None:
+        """Free the units that sampling has kept gathered."""
+        if self._sampling:
+            self._give_up_idle_buffers()
+
     def _gather(self, weights: UnitWeights) -> Gathered:
         run = self._pass or self._begin_pass(weights.unit)
         self.reshard_last()
         run.trace.append(weights.name)
+        if self._sampling and (run.backward or torch.is_grad_enabled()):
+            self.take_back_spare()
         if not run.backward and torch.is_grad_enabled():
             self._recorded[weights.sharding.name] = None
         at_hand = weights.gathered is not None or weights.unit.is_local
@@ -157,12 +182,19 @@ class Scheduler:
             return allocating()
         except NoRoom:
             pass  # The error's frames hold what had been leased.
+        self._give_up_idle_buffers()
+        return allocating()
+
+    def _give_up_idle_buffers(self) -> None:
+        for sharding in filter(None, map(self._find, self._sampling)):
+            if sharding.spare is not None:
+                sharding.spare.take_back()
+        self._sampling.clear()
         doing = "making room for a buffer"
         if all(mesh.wait(work, doing, self._others_are_away, on_host=True) for mesh, work in self._latest.items()):
             self._reducing.clear()
             for transport in {unit.transport for sharding in self._shardings() for unit in sharding.units}:
                 transport.shrink_pools(at_once=True)
-        return allocating()
 
     def _run_out(self, error: NoRoom) -> NoReturn:
         """End this pass on every rank. They count on this one for the rest of the schedule, which takes less room."""
@@ -245,10 +277,18 @@ class Scheduler:
                 sharding.schedules[entry.key] = guess_forward(entry, unit)
             self._pass = Pass(sharding, entry.key, backward=False)
             entry.cleanups.insert(0, self._end_pass)
+            if (spare := sharding.spare) and not (spare.borrowers or torch.is_grad_enabled()):
+                self._lend_spare(sharding, spare)
         else:  # A weight is read from outside any module.
             sharding.schedules[None] = []
             return Pass(sharding, None, backward=False)
         return self._pass
+
+    def _lend_spare(self, sharding: Sharding, spare: Spare) -> None:
+        if not _torch.in_custom_forward():  # Reentrant checkpointing trains with gradients off.
+            spare.lend(sharding.units, in_training_pass=bool(self._recorded))
+            if spare.borrowers:
+                self._sampling[sharding.name] = None
 
     def _end_pass(self) -> None:
         if self._local_gradients:

@@ -11,6 +11,7 @@ from shardwise import _torch
 from shardwise.comm.control.refcount import Reference
 from shardwise.comm.control.schedule import Absences
 from shardwise.comm.transport import Allocator, Transport
+from shardwise.engine.spare import Spare
 from shardwise.planning.precision import Precision
 from shardwise.tensor.shard import BaseSharding
 
@@ -42,6 +43,7 @@ class Sharding(BaseSharding):
         self.absences: defaultdict[Hashable, Absences] = defaultdict(Absences)  # for each schedule
         self.traffic: Counter[str] = Counter()
         self.no_sync_depth = int(settings.stage == 1)  # Above 0, whole gradients wait here until the next barrier.
+        self.spare: Spare | None = None
         self._warned: set[str] = set()
 
     @classmethod
@@ -62,6 +64,6 @@ class Sharding(BaseSharding):
         self.mesh.drain()
         for unit in self.units:
             unit.free()
-        self.units, self.order_of_use, self.optimizer_state = [], [], {}
+        self.units, self.order_of_use, self.optimizer_state, self.spare = [], [], {}, None
         self.absences.clear()
         del self.transport
