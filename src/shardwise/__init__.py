@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from shardwise.api import shard
     from shardwise.checkpoint.full import full_state_dict
     from shardwise.checkpoint.interop.export import export
+    from shardwise.checkpoint.interop.stream import stream_weights
     from shardwise.checkpoint.load import load
     from shardwise.checkpoint.save import save
     from shardwise.checkpoint.series import Checkpoints
@@ -41,6 +42,7 @@ __all__ = [
     "report",
     "save",
     "shard",
+    "stream_weights",
 ]
 
 _MODULES = {
@@ -59,6 +61,7 @@ _MODULES = {
     "report": "engine.report",
     "save": "checkpoint.save",
     "shard": "api",
+    "stream_weights": "checkpoint.interop.stream",
 }
 
 

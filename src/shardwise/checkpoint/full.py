@@ -1,7 +1,9 @@
 """Whole, plain state dicts."""
 
 import json
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import ExitStack
+from itertools import groupby, pairwise
 from typing import Any
 
 import torch
@@ -14,7 +16,7 @@ from shardwise.checkpoint.entries import ModelView
 from shardwise.checkpoint.format.tensorfile import bytes_of
 from shardwise.checkpoint.format.values import Json, Stored, decode, dtype_name, dtype_named, encode, map_leaves
 from shardwise.checkpoint.ranks import Channel, on_every_rank, ranks_of, stage_ranks
-from shardwise.checkpoint.shards import identity, whole
+from shardwise.checkpoint.shards import identity, local_part, whole
 from shardwise.comm.group import RankGroup
 from shardwise.errors import UnsupportedError, UsageError
 from shardwise.tensor import ShardedTensor
@@ -37,17 +39,33 @@ def full_state_dict(model_or_optimizer: nn.Module | Optimizer, *, rank0_only: bo
     if isinstance(source, Optimizer):
         if any(_torch.is_fsdp1_parameter(p) for group in source.param_groups for p in group["params"]):
             raise UnsupportedError("an FSDP1 optimizer needs its model: use FSDP.optim_state_dict, or shardwise.save")
-        return _gathered(source.state_dict(), keep, tied=False)
+        return gathered_state(source.state_dict(), keep, tied=False)
     view = ModelView(source, full=True)
     if (ranks := stage_ranks(source)) is not None:
         with RankGroup.join(ranks) as group:
-            state = _all_stages(group, _gathered(view.state, keep=True, tied=True), rank0_only)
+            state = _all_stages(group, gathered_state(view.state, keep=True, tied=True), rank0_only)
     else:
-        state = _gathered(view.state, keep, tied=True)
+        state = gathered_state(view.state, keep, tied=True)
     return view.as_state_dict(state) if keep else {}
 
 
-def _gathered(state: dict[str, Any], keep: bool, tied: bool) -> dict[str, Any]:
+def wholes(tensors: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
+    """A plain whole copy of each. While the caller works on one unit's weights, the next unit is being gathered."""
+    slots: list[Any]
+    slots = [local._shard.slot if isinstance(local := local_part(each), ShardedTensor) else None for each in tensors]
+    held = [(place, slot) for place, slot in enumerate(slots) if slot is not None]
+    firsts = [next(run) for _, run in groupby(held, lambda pair: pair[1].unit)]
+    upcoming = {place: slot for (place, _), (_, slot) in pairwise(firsts)}
+    with ExitStack() as ahead:
+        for place, tensor in enumerate(tensors):
+            value = whole(tensor) if isinstance(tensor, ShardedTensor) else whole(tensor).clone()
+            if (slot := upcoming.get(place)) is not None:
+                ahead.close()
+                ahead.enter_context(slot.engine.prefetched(slot.unit.stored))
+            yield value
+
+
+def gathered_state(state: dict[str, Any], keep: bool, tied: bool) -> dict[str, Any]:
     copies: dict[Hashable, torch.Tensor | None] = {}
 
     def gather(value: Any) -> Any:

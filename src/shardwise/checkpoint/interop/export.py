@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,75 +13,67 @@ import torch
 from torch import nn
 
 from shardwise.checkpoint import background
-from shardwise.checkpoint.entries import ModelView, unwrap, uses_fsdp1
+from shardwise.checkpoint.entries import uses_fsdp1
 from shardwise.checkpoint.errors import DamagedError
 from shardwise.checkpoint.format.manifest import NAME, is_plain_name
 from shardwise.checkpoint.format.reader import Reader
 from shardwise.checkpoint.format.tensorfile import Slot
-from shardwise.checkpoint.format.values import dtype_name
-from shardwise.checkpoint.full import full_state_dict
 from shardwise.checkpoint.interop import conversions, hub_classes
-from shardwise.checkpoint.interop.bundles import Bundle, bundles_of
+from shardwise.checkpoint.interop.bundles import Bundle
 from shardwise.checkpoint.interop.hub_folder import Contents, write_folder
+from shardwise.checkpoint.interop.stream import LiveWeights, cast, contents_of
 from shardwise.checkpoint.ranks import Peers, group_for, is_whole_job, on_every_rank, stage_ranks
-from shardwise.checkpoint.shards import check_storable, whole
 from shardwise.checkpoint.storage import Folder, Location, open_folder
 from shardwise.checkpoint.storage.claim import Claim
 from shardwise.errors import UnsupportedError, UsageError
 from shardwise.planning.precision import kept_in_fp32
 
 
-def export(model: nn.Module, path: Location) -> None:
+def export(model: nn.Module, path: Location, *, merge_lora: bool = False) -> None:
     """Write `model` to the folder `path`, a local path or a URL, as safetensors. Every rank calls this.
 
-    A model of transformers or diffusers gets the files, keys and layout of its `save_pretrained`, and a peft model
-    gives its adapters. An earlier export stays whole until this one is, and other files are left alone.
+    A model of transformers or diffusers gets the files, keys and layout of its `save_pretrained`. A peft model gives
+    its adapters, or with `merge_lora` its base with the active ones merged in. An earlier export stays whole until this
+    one is, and other files are left alone.
     """
     if not isinstance(model, nn.Module):
         raise UsageError(f"export takes the model and then the path, but was given a {type(model).__name__} first")
     hub_classes.end_probe()
-    export_model(model, path, ask_class=True)
+    export_model(model, path, ask_class=True, merge_lora=merge_lora)
 
 
-def export_model(model: nn.Module, path: Location, *, ask_class: bool) -> None:
+def export_model(model: nn.Module, path: Location, *, ask_class: bool, merge_lora: bool = False) -> None:
     """Without `ask_class`, a model that is not transformers' or peft's gives its state dict."""
     folder, doing = open_folder(path), f"exporting the model to {os.fspath(path).rstrip('/')}"
     background.wait()
     with group_for({"model": model}) as group, Claim(folder) as claim:
-        is_pipeline, base = stage_ranks(model) is not None, hub_classes.base_of(model)
-        can_copy = not (is_pipeline or uses_fsdp1(model))
-        state: dict[str, torch.Tensor] = {}
+        can_copy = stage_ranks(model) is None and not uses_fsdp1(model)
         contents: list[Contents] = []
+        tensors: Iterator[torch.Tensor] = iter(())
 
         def prepare() -> bool:
             """Whether the files can be written here, a tensor at a time."""
+            nonlocal tensors
             if group.rank == 0 and is_whole_job(group):
                 claim.take()
-            view = ModelView(model, full=True)
-            if is_pipeline:
-                view.state = full_state_dict(model, rank0_only=True)
-            state.update({key: value for key, value in view.state.items() if isinstance(value, torch.Tensor)})
-            for key, tensor in state.items():
-                check_storable(tensor, key)
-            own = hub_classes.saved_files(base) if ask_class else None
-            if ask_class and own is None and hub_classes.saves_itself(unwrap(model)) and can_copy:
+            weights = LiveWeights(model, ask_class=ask_class, merge_lora=merge_lora, rank0_only=True)
+            if weights.saves_itself and merge_lora:
+                raise UnsupportedError("this model saves itself, so merge_lora= cannot apply. Merge its adapters first")
+            if weights.saves_itself and can_copy:
                 return False
             try:
-                found = bundles_of(view, own)
+                contents.extend(weights.contents())
             except UnsupportedError:  # peft computes what it stores for some adapters.
                 if not can_copy:
                     raise
                 return False
-            for bundle in found[1:] or found:
-                rules = conversions.rules_of(base) if bundle.conversions else []
-                contents.append(_contents(bundle, base, rules, state.__getitem__))
+            tensors = weights.read([key for each in contents for key in each.keys])
             return True
 
         def write() -> None:
-            tensors = (whole(state[key]) for each in contents for key in each.keys)
             try:
                 if group.rank == 0:
-                    write_folder(folder, contents, tensors)
+                    write_folder(folder, contents, (tensor.cpu() for tensor in tensors))
             finally:
                 for _ in tensors:  # Every rank takes part in every gather, even rank 0 after a failure.
                     pass
@@ -123,36 +115,13 @@ def export_checkpoint(
         return Slot(key, dtype if dtype and is_cast else record.dtype, record.shape)
 
     def read(key: str) -> torch.Tensor:
-        saved = reader.read(keys[key])
-        cast = saved.to(slot(key).dtype)
-        if cast.dtype != saved.dtype and cast.isinf().sum() > saved.isinf().sum():
-            raise UsageError(f"{key} has values too large for {dtype_name(cast.dtype)}")
-        return cast
+        return cast(reader.read(keys[key]), slot(key).dtype, key)
 
-    contents = [_contents(bundle, rebuilt, rules if bundle.adapter is None else [], slot) for bundle in bundles]
+    contents = [contents_of(bundle, rebuilt, rules if bundle.adapter is None else [], slot) for bundle in bundles]
     with Claim(folder := open_folder(path)) as claim:
         claim.take()
         write_folder(folder, contents, (read(key) for each in contents for key in each.keys))
     return bundles
-
-
-def _contents(bundle: Bundle, model: Any, rules: list[Any], like: Callable[[str], Slot | torch.Tensor]) -> Contents:
-    """The rules are tried on meta tensors first, since a file's header comes before its data."""
-    if rules:
-        groups = conversions.to_stored(model, rules, list(bundle.weights))
-    else:
-        groups = [([name], conversions.renaming(name)) for name in bundle.weights]
-    slots = []
-    for names, convert in groups:
-        stored = (like(bundle.weights[name]) for name in names)
-        blanks = [torch.empty(each.shape, dtype=each.dtype, device="meta") for each in stored]
-        slots += [Slot(name, meta.dtype, tuple(meta.shape)) for name, meta in convert(blanks).items()]
-
-    def converted(tensors: Iterator[torch.Tensor]) -> Iterator[torch.Tensor]:
-        for names, convert in groups:
-            yield from convert([next(tensors).cpu() for _ in names]).values()
-
-    return Contents(bundle, [bundle.weights[name] for names, _ in groups for name in names], slots, converted)
 
 
 def _rebuilt(bundle: Bundle, for_casting: bool) -> tuple[Any, list[Any]]:
