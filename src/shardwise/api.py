@@ -9,7 +9,7 @@ from weakref import ref
 import torch
 from torch import nn
 
-from shardwise import _torch
+from shardwise import _accelerate, _torch
 from shardwise.checkpoint.interop.pretrained import Weights, open_weights
 from shardwise.comm import device as devices
 from shardwise.comm.group import RankGroup
@@ -127,6 +127,7 @@ def shard(
         for switch in switches:
             switch()
     added.watch(model, ignored)
+    _accelerate.attach(model)
     install_hooks()
     devices.return_freed_memory(place)
     return model

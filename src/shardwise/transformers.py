@@ -20,6 +20,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 import shardwise
+from shardwise import _trl
 from shardwise._adapters import OPTIONS, Sharder, is_shard, warn_if_untested
 from shardwise.checkpoint.interop.export import export_model
 from shardwise.checkpoint.interop.hub_classes import plain_copy
@@ -28,6 +29,7 @@ from shardwise.checkpoint.ranks import group_for, on_first_rank
 from shardwise.checkpoint.storage import open_folder
 from shardwise.checkpoint.storage.claim import Claim
 from shardwise.comm import launcher
+from shardwise.engine.sampling import sampling
 from shardwise.errors import UsageError
 
 __all__ = ["ShardwiseTrainer", "ShardwiseTrainerMixin"]
@@ -47,17 +49,22 @@ class ShardwiseTrainerMixin(_Trainer):  # type: ignore[misc]
     """Makes a subclass of `transformers.Trainer` shard its model. List it first among the bases.
 
     Keywords that name an option of [`shard`][shardwise.shard], other than `device`, go to it. All other arguments go
-    to the trainer. The model is sharded when the trainer is made.
+    to the trainer. The model is sharded when the trainer is made, and so are the reference, reward and teacher models
+    of a TRL trainer.
     """
 
     model: Any
     model_wrapped: Any
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._sharder = Sharder({name: kwargs.pop(name) for name in OPTIONS if name in kwargs})
+        options = {name: kwargs.pop(name) for name in OPTIONS if name in kwargs}
+        self._sharder = Sharder(options)
         self._claims: dict[str, Claim] = {}
+        self._companions = _trl.Companions(self, options, (args, kwargs)) if _trl.is_trl(self) else None
         super().__init__(*args, **kwargs)
         self._shard(self.model)
+        if self._companions is not None:
+            _trl.stream_to_vllm(self)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -70,10 +77,19 @@ class ShardwiseTrainerMixin(_Trainer):  # type: ignore[misc]
         if self.is_fsdp_enabled or self.is_deepspeed_enabled:
             raise UsageError("Accelerate is configured for FSDP or DeepSpeed. Turn that off: Shardwise takes its place")
 
-    def _shard(self, model: nn.Module) -> None:
+    def _validate_args(self) -> None:
+        """`Trainer`'s constructor calls this once it has the model, which the rest of TRL's may run."""
+        super()._validate_args()
+        if self._companions is not None:
+            self._shard(self.model)
+            self._companions.begin(self._implied_precision())
+
+    def _implied_precision(self) -> str | None:
         mixed = self.accelerator.mixed_precision
-        precision = mixed if self.accelerator.native_amp and mixed in ("bf16", "fp16") else None
-        self._sharder(model, self.args.device, precision)
+        return str(mixed) if self.accelerator.native_amp and mixed in ("bf16", "fp16") else None
+
+    def _shard(self, model: nn.Module) -> None:
+        self._sharder(model, self.args.device, self._implied_precision())
         if dist.get_world_size() != self.args.world_size:
             raise UsageError(
                 f"there are {dist.get_world_size()} ranks, but the trainer sees {self.args.world_size}, so all would "
@@ -97,6 +113,11 @@ class ShardwiseTrainerMixin(_Trainer):  # type: ignore[misc]
         # In evaluation mode Accelerate adds autocast and torch.compile but not DDP, and then leaves the model alone.
         prepared: nn.Module = self.accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)
         return prepared
+
+    def _generate_single_turn(self, *args: Any, **kwargs: Any) -> Any:
+        """Where TRL's online trainers sample."""
+        with sampling(self.model):
+            return super()._generate_single_turn(*args, **kwargs)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Write a folder that `from_pretrained` opens. Every rank calls this."""

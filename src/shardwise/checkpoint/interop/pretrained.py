@@ -31,6 +31,7 @@ Weights = str | os.PathLike[str] | None
 # What wrappers and peft add to a name.
 _WRAPPING = re.compile(rf"\b({'|'.join(_torch.WRAPPER_CHILDREN)}|base_layer|original_module|modules_to_save\.\w+)\.")
 _COMPARED_AT_ONCE = 1 << 20
+_FILLED_FROM = "_shardwise_weights"
 
 
 @contextmanager
@@ -53,7 +54,14 @@ def open_weights(weights: Weights, model: nn.Module, *, warn: bool) -> Iterator[
             kept = " What is missing keeps the model's own initialisation." if mismatch.missing else ""
             warnings.warn(f"weights={match.origin!r}: {mismatch}.{kept}", stacklevel=5)
         match.leave_model_as_loaded()
+        vars(base_of(model))[_FILLED_FROM] = os.path.expanduser(weights)
         yield edits.put_under_edits(model, match.sources, edits.find_origins(model, match.sources))
+
+
+def filled_from(model: nn.Module) -> str | None:
+    """What `weights=` was, when the model was sharded."""
+    weights: str | None = vars(base_of(model)).get(_FILLED_FROM)
+    return weights
 
 
 def load_weights(model: nn.Module, path: str) -> None:

@@ -1,0 +1,118 @@
+"""What TRL's trainers need beyond `Trainer`'s: their other models sharded too, and whole weights for vLLM."""
+
+import os
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from importlib.metadata import version
+from typing import Any
+
+import accelerate
+import torch
+from torch import nn
+
+from shardwise._adapters import Sharder, is_sharded, warn_if_untested
+from shardwise._torch import tree_leaves
+from shardwise.checkpoint.interop.hub_classes import base_of
+from shardwise.checkpoint.interop.pretrained import filled_from
+from shardwise.checkpoint.interop.stream import stream_weights
+from shardwise.engine.gathered import shardings_in
+from shardwise.engine.init.deferred import DeferredTensor
+from shardwise.errors import UnsupportedError, UsageError
+
+# The other options speak of the trained model's own modules, activations or values.
+_SHARED_OPTIONS = ("stage", "mesh", "precision", "offload", "prefetch", "transport", "timeout", "patience")
+
+
+def is_trl(trainer: object) -> bool:
+    return any(kind.__module__.startswith("trl.") for kind in type(trainer).__mro__)
+
+
+class Companions:
+    """The models that a trainer holds beside its own: references, reward models and teachers."""
+
+    def __init__(self, trainer: Any, options: Mapping[str, Any], arguments: Any) -> None:
+        warn_if_untested("trl", version("trl"), oldest="1.20", newest="1.20")
+        if hasattr(trainer, "_sync_weight"):
+            raise UnsupportedError("TRL's asynchronous trainers would send shards to vLLM. Use GRPOTrainer instead")
+        self._trainer = weakref.proxy(trainer)
+        self._options = {name: value for name, value in options.items() if name in _SHARED_OPTIONS}
+        self._given = [id(each) for each in tree_leaves(arguments)]
+
+    def begin(self, precision: str | None) -> None:
+        """Once the trainer's model is sharded, and before TRL makes the others."""
+        trainer, self._precision = self._trainer, precision
+        for sharding in shardings_in(trainer.model)[:1]:  # The user may have sharded it.
+            self._options["precision"] = sharding.settings.precision
+        if (weights := filled_from(trainer.model)) and not _name_of(trainer.model):
+            base_of(trainer.model).config.name_or_path = weights
+        trainer.accelerator.__class__ = _ShardingAccelerator
+        trainer.accelerator.shard_companion = self._shard
+
+    def _shard(self, model: nn.Module) -> None:
+        trainer = self._trainer
+        if model is trainer.model:
+            return
+        is_reference = model is getattr(trainer, "ref_model", None)
+        if not is_sharded(model):
+            options = {**self._options, "weights": self._weights_for(model, is_reference)}
+            Sharder(options)(model, trainer.args.device, self._precision)
+        elif is_reference and _compute_dtypes(model) != _compute_dtypes(trainer.model):
+            raise UsageError(
+                "ref_model is sharded in another precision than the model, so the two would differ from the start. "
+                "Give shard() the same precision=, or leave the reference for the trainer to shard"
+            )
+
+    def _weights_for(self, model: nn.Module, is_reference: bool) -> str | None:
+        """TRL reads a reference from where the config came from, which is not always where the weights did."""
+        name, weights = _name_of(model), filled_from(self._trainer.model)
+        is_kin = name == _name_of(self._trainer.model) and weights is not None and not _same_place(name, weights)
+        is_deferred = any(isinstance(each, DeferredTensor) for each in model.parameters())
+        if is_reference and id(model) not in self._given:
+            return weights if is_kin else None
+        if (is_deferred and (is_kin or not name)) or (is_kin and id(model) not in self._given):
+            raise UsageError(
+                f"it is not clear which weights the trainer's {type(model).__name__} should have. Make it yourself, "
+                "and call shardwise.shard(it, weights=..., precision=...) before giving it to the trainer"
+            )
+        return name if is_deferred else None
+
+
+class _ShardingAccelerator(accelerate.Accelerator):  # type: ignore[misc]
+    """TRL gives each companion to `prepare_model`, which would move it to the device whole."""
+
+    shard_companion: Callable[[nn.Module], None]
+
+    def prepare_model(self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False) -> Any:
+        if evaluation_mode and next(model.parameters(), None) is not None:
+            self.shard_companion(model)
+            device_placement = False
+        return super().prepare_model(model, device_placement, evaluation_mode)
+
+
+def stream_to_vllm(trainer: Any) -> None:
+    if (generation := getattr(trainer, "vllm_generation", None)) is not None:
+        generation.model = _Streamed(trainer.model, trainer.args.device)
+    elif getattr(trainer, "use_vllm", False):
+        raise UnsupportedError(f"{type(trainer).__name__} would send shards to vLLM. Set use_vllm=False")
+
+
+class _Streamed:
+    """Stands for the model in TRL's `VLLMGeneration`, which sends what `named_parameters` gives."""
+
+    def __init__(self, model: Any, device: torch.device) -> None:
+        self._model, self._device, self.config = model, device, model.config
+
+    def named_parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
+        return ((name, tensor.to(self._device)) for name, tensor in stream_weights(self._model, merge_lora=True))
+
+
+def _name_of(model: nn.Module) -> str:
+    return str(getattr(getattr(base_of(model), "config", None), "name_or_path", ""))
+
+
+def _same_place(first: str, second: str) -> bool:
+    return os.path.realpath(first) == os.path.realpath(second)
+
+
+def _compute_dtypes(model: nn.Module) -> set[torch.dtype | None]:
+    return {sharding.settings.precision.compute for sharding in shardings_in(model)}
