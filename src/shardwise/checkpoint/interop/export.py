@@ -42,7 +42,9 @@ def export(model: nn.Module, path: Location, *, merge_lora: bool = False) -> Non
     export_model(model, path, ask_class=True, merge_lora=merge_lora)
 
 
-def export_model(model: nn.Module, path: Location, *, ask_class: bool, merge_lora: bool = False) -> None:
+def export_model(
+    model: nn.Module, path: Location, *, ask_class: bool, merge_lora: bool = False, dtype: torch.dtype | None = None
+) -> None:
     """Without `ask_class`, a model that is not transformers' or peft's gives its state dict."""
     folder, doing = open_folder(path), f"exporting the model to {os.fspath(path).rstrip('/')}"
     background.wait()
@@ -62,9 +64,9 @@ def export_model(model: nn.Module, path: Location, *, ask_class: bool, merge_lor
             if weights.saves_itself and can_copy:
                 return False
             try:
-                contents.extend(weights.contents())
+                contents.extend(weights.contents(dtype))
             except UnsupportedError:  # peft computes what it stores for some adapters.
-                if not can_copy:
+                if dtype or not can_copy:
                     raise
                 return False
             tensors = weights.read([key for each in contents for key in each.keys])

@@ -42,10 +42,8 @@ def stream_weights(
             f"only the code of {type(unwrap(model)).__name__} knows which tensors it saves. Stream the model inside "
             "it, or call shardwise.export"
         )
-    contents = _active(weights.contents(), unwrap(model))
-    uncast = weights.uncast(dtype)
-    read = zip(contents.keys, weights.read(contents.keys), strict=True)
-    tensors = contents.convert(tensor if key in uncast else cast(tensor, dtype, key) for key, tensor in read)
+    contents = _active(weights.contents(dtype), unwrap(model))
+    tensors = contents.convert(weights.read(contents.keys))
     return ((slot.name, tensor.contiguous()) for slot, tensor in zip(contents.slots, tensors, strict=True))
 
 
@@ -66,16 +64,22 @@ class LiveWeights:
         self._own = hub_classes.saved_files(self._base) if ask_class else None
         self.saves_itself = ask_class and self._own is None and hub_classes.saves_itself(unwrap(model))
 
-    def contents(self) -> list[Contents]:
+    def contents(self, dtype: torch.dtype | None = None) -> list[Contents]:
         """The model, or each of its peft adapters."""
-        found = bundles_of(self._view, self._own)
+        found, uncast = bundles_of(self._view, self._own), self.uncast(dtype)
+
+        def slot(key: str) -> Slot:
+            tensor = self._state[key]
+            is_cast = tensor.is_floating_point() and key not in uncast
+            return Slot(key, dtype if dtype and is_cast else tensor.dtype, tuple(tensor.shape))
+
         contents = []
         for bundle in found[1:] or found:
             for key in bundle.weights.values():
                 if self._merged is None or not self._merged.computes(self._state[key]):
                     check_storable(self._state[key], key)
             rules = conversions.rules_of(self._base) if bundle.conversions else []
-            contents.append(contents_of(bundle, self._base, rules, self._state.__getitem__))
+            contents.append(contents_of(bundle, self._base, rules, slot))
         return contents
 
     def read(self, keys: list[str]) -> Iterator[torch.Tensor]:
@@ -112,7 +116,7 @@ def contents_of(bundle: Bundle, model: Any, rules: list[Any], like: Callable[[st
 
     def converted(tensors: Iterator[torch.Tensor]) -> Iterator[torch.Tensor]:
         for names, convert in groups:
-            yield from convert([next(tensors) for _ in names]).values()
+            yield from convert([cast(next(tensors), like(bundle.weights[n]).dtype, n) for n in names]).values()
 
     return Contents(bundle, [bundle.weights[name] for names, _ in groups for name in names], slots, converted)
 
