@@ -119,7 +119,11 @@ def test_chats_in_parquet_give_the_same_tokens(prepared, tokenizer, tmp_path):
         ({"text": "\ud83d"}, None, r"line 1: \\ud83d is half of a character"),
         ({"text": ""}, None, "there is nothing to train on; rows skipped for an empty value: 1"),
         ({"messages": CHAT}, None, "line 1: chat messages need a model with a chat template"),
-        ({"messages": [{"from": "human", "value": "Hi"}]}, TEMPLATE, "line 1: messages must be a list such as"),
+        (
+            {"messages": [{"speaker": "me", "said": "Hi"}]},
+            TEMPLATE,
+            "line 1, message 1: messages must be a list such as",
+        ),
         ({"messages": CHAT}, "{{ raise_exception('No users') }}", "line 1: .* refuses these messages: No users"),
     ],
 )

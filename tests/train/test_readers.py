@@ -40,10 +40,10 @@ def json_lines(records=RECORDS):
 
 @pytest.fixture
 def read(tmp_path):
-    def read(name, content, columns=PAIR, notes=None):
+    def read(name, content, columns=PAIR, notes=None, encoding=None):
         path = tmp_path / name
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return [row.values for row in read_rows(path, columns, notes or Notes())]
+        return [row.values for row in read_rows(path, columns, notes or Notes(), encoding)]
 
     return read
 
@@ -121,6 +121,38 @@ def test_parquet_and_gzip(read, tmp_path):
 def test_quotes_in_a_tsv_that_does_not_quote_are_text(read):
     content = 'article\tsummary\n"Go", she said.\t"Go"\n'
     assert read("a.tsv", content) == [('"Go", she said.', '"Go"')]
+
+
+def test_a_tsv_whose_quotes_may_join_rows_or_be_speech_is_refused(read):
+    with pytest.raises(DataError, match="line 3: a double quote opens here and closes on a later line"):
+        read("a.tsv", 'article\tsummary\na\tb\nKomm.\t"Come.\nIss.\tEat."\n')
+
+
+@pytest.mark.parametrize(
+    "text", ["a\x01b\x01c", "\x1b[31mred\x1b[0m", "# coding: cp1251\né", "MZ ~{<:Ky~} +AGE-", "§¶•ªº≠∑"]
+)
+def test_odd_text_in_utf_8_is_taken_for_nothing_else(read, text):
+    assert read("a.txt", text, Columns()) == [(text,)]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16-le"])
+@pytest.mark.parametrize("offset", [files.CHUNK - 1, 6 * files.CHUNK])
+def test_the_first_accent_may_come_late(read, encoding, offset):
+    text = ("Plain words. " * offset)[:offset] + "é is in café"
+    assert "".join(values[0] for values in read("a.txt", text.encode(encoding), Columns())) == text
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [("cp1251", "Привет, как дела"), ("cp932", "こんにちは世界"), ("gbk", "你好世界, 今天天气很好")],
+)
+def test_another_encoding_is_read_only_when_it_is_named(read, encoding, text):
+    content = table(rows=[(1, text, text)]).encode(encoding)
+    with pytest.raises(DataError, match=r"line 2: .* give the right --encoding, which may be"):
+        read("a.csv", content)
+    assert read("a.csv", content, encoding=encoding) == [(text, text)]
+    with pytest.raises(DataError, match="line 2: the file's encoding is not ascii"):
+        read("a.csv", content, encoding="ascii")
 
 
 def test_commas_in_a_file_of_one_column_are_text(read):

@@ -1,16 +1,22 @@
 """All that a run needs besides its weights. It is read and checked first, so that a mistake costs seconds."""
 
+import functools
 import math
 from dataclasses import dataclass
+from functools import partial
+
+import pyarrow.compute as pc
 
 import shardwise
 from shardwise.errors import UsageError
 from shardwise.train import demo
 from shardwise.train.data.cache import Prepared, prepare
 from shardwise.train.data.examples import Encoder
+from shardwise.train.data.files import VALIDATION
 from shardwise.train.data.rows import Columns
+from shardwise.train.data.templates import find_template
 from shardwise.train.display import Display
-from shardwise.train.folder import Identity, RunFolder
+from shardwise.train.folder import EDITION, Identity, RunFolder
 from shardwise.train.model import Blueprint, find_model
 from shardwise.train.options import Options
 
@@ -29,25 +35,46 @@ class Inputs:
     checkpoints: shardwise.Checkpoints
     identity: Identity
 
+    @functools.cached_property
+    def longest(self) -> int:
+        """The most tokens in any sequence."""
+        columns = (column for data in (self.data, self.eval_data) if data for column in data.examples.data.columns)
+        return int(max(pc.max(pc.list_value_length(column)).as_py() for column in columns))
+
+
+def read_data(options: Options, blueprint: Blueprint, display: Display) -> tuple[Prepared, Prepared | None]:
+    """The training and validation data. `--chat-template` is set on the tokenizer, so that the export keeps it."""
+    tokenizer = blueprint.tokenizer
+    if options.chat_template:
+        tokenizer.chat_template = find_template(options.chat_template, tokenizer)
+    skipped = tuple(options.skip_columns.split(",")) if options.skip_columns else ()
+    columns = Columns(
+        options.text_column, options.source_column, options.target_column, options.messages_column, skipped
+    )
+    encoder = Encoder(tokenizer, blueprint.seq_len, blueprint.seq2seq, options.source_prefix or "")
+    read = partial(prepare, columns=columns, encoder=encoder, encoding=options.encoding)
+    with display.busy("Reading the data"):
+        data = read(options.data or [str(demo.text_file())])
+        return data, read(options.eval_data, splits=VALIDATION) if options.eval_data else None
+
 
 def read_inputs(options: Options, display: Display) -> Inputs:
     folder = RunFolder(options.folder)
     blueprint = find_model(options)
-    columns = Columns(options.text_column, options.source_column, options.target_column, options.messages_column)
-    encoder = Encoder(blueprint.tokenizer, blueprint.seq_len, blueprint.seq2seq, options.source_prefix or "")
-    with display.busy("Reading the data"):
-        data = prepare(options.data or [str(demo.text_file())], columns, encoder)
-        eval_data = prepare(options.eval_data, columns, encoder) if options.eval_data else None
+    data, eval_data = read_data(options, blueprint, display)
 
     steps = options.steps or (options.epochs or 1) * math.ceil(len(data.examples) / options.batch_size)
     if not (options.data or options.steps or options.epochs):
         steps = demo.STEPS
+    before = folder.saved_identity()
     identity = Identity(
         model=options.model or "a small new Llama",
         model_digest=blueprint.identity(),
         commit=blueprint.commit,
-        deals_by_cost=not options.adascale and not folder.began_with_equal_shares(),  # AdaScale counts micro-batches.
-        data=", ".join(options.data or ["Python's manual"]),
+        deals_by_cost=not options.adascale and before.get("deals_by_cost", not before),  # AdaScale needs equal shares.
+        edition=before.get("edition", 1) if before else EDITION,
+        fit=before.get("fit", {}),
+        data=data.name if options.data else "Python's manual",
         data_digest=data.digest,
         settings={"seq_len": blueprint.seq_len} | {name: getattr(options, name) for name in _FIXED + _FIXED_LORA},
     )

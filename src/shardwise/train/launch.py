@@ -4,7 +4,7 @@ import os
 
 from shardwise.errors import UsageError
 from shardwise.launch import device_count, is_rank, start_ranks
-from shardwise.train.data.files import Notes, find_files
+from shardwise.train.data.files import check_paths
 from shardwise.train.options import Options
 
 _SECONDS_TO_SAVE = 1800  # After a signal. torchrun's own 30 would cut a large model's last checkpoint short.
@@ -12,7 +12,11 @@ _SECONDS_TO_SAVE = 1800  # After a signal. torchrun's own 30 would cut a large m
 
 def launch(options: Options) -> int:
     """Run the job to its end, and return the exit status."""
-    find_files([*(options.data or ()), *(options.eval_data or ())], Notes())  # A typo shows before the slow imports.
+    check_paths([*(options.data or ()), *(options.eval_data or ())])  # A typo shows before the slow imports.
+    if options.preview:
+        from shardwise.train.preview import preview
+
+        return preview(options)
     if not is_rank(options.nproc) and (ranks := _rank_count(options)) > 1:
         seconds = int(os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", _SECONDS_TO_SAVE))
         return start_ranks(ranks, ["train", *options.as_flags()], seconds)

@@ -1,1 +1,4 @@
-"""From a user's files to token ids: `files` -> `readers` -> `examples` -> `cache`."""
+"""From a user's data to token ids: `sources` -> `readers` -> `examples` -> `cache`.
+
+A chat goes through `messages`, which gives it one form, and `replies`, which finds what the assistant wrote.
+"""

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 import datasets
@@ -13,31 +12,40 @@ from datasets.exceptions import DatasetGenerationError
 
 from shardwise.errors import ShardwiseError
 from shardwise.train.data.examples import IGNORE, Encoder, Example
-from shardwise.train.data.files import DataError, Notes, find_files
+from shardwise.train.data.files import TRAINING, DataError, Notes
 from shardwise.train.data.readers import read_rows
 from shardwise.train.data.rows import Columns
+from shardwise.train.data.sources import Source, cache_folder, find_sources, shown, stamp
 
-_VERSION = 1  # Raise it when the same files would give other tokens.
+_VERSION = 2  # Raise it when the same files would give other tokens.
 _TOKENS = datasets.List(datasets.Value("int32"))
 
 
 @dataclass(frozen=True)
 class Prepared:
+    name: str
     examples: datasets.Dataset
     tokens: int  # Those that have a loss.
     digest: str  # Of the examples, so it is the same wherever the files lie and however they were saved.
     notes: list[str]
 
 
-def prepare(names: Sequence[str], columns: Columns, encoder: Encoder) -> Prepared:
-    """Read, check and tokenise data files. Of the ranks that share a cache, one does the work and the others wait."""
+def prepare(
+    names: Sequence[str],
+    columns: Columns,
+    encoder: Encoder,
+    *,
+    encoding: str | None = None,
+    splits: Sequence[str] = TRAINING,
+) -> Prepared:
+    """Read, check and tokenise data. Of the ranks that share a cache, one does the work and the others wait."""
     notes = Notes()
-    files = find_files(names, notes)
-    key = _cache_key(names, files, columns, encoder)
-    folder = Path(datasets.config.HF_DATASETS_CACHE) / "shardwise" / key
+    sources = find_sources(names, notes, splits)
+    key = _cache_key([shown(names), asdict(columns), encoding, notes.lines()], sources, encoder)
+    folder = cache_folder() / key
 
     def generate() -> Iterator[Example]:
-        rows = (row for path in files for row in read_rows(path, columns, notes))
+        rows = (row for source in sources for row in read_rows(source, columns, notes, encoding))
         digest, tokens = xxhash.xxh3_128(), 0
         for example in encoder.examples(rows, notes):
             inputs, labels = example["input_ids"], example["labels"]
@@ -45,7 +53,7 @@ def prepare(names: Sequence[str], columns: Columns, encoder: Encoder) -> Prepare
             tokens += len(labels) - labels.count(IGNORE)
             yield example
         if not tokens:
-            raise DataError(", ".join(names), "; ".join(["there is nothing to train on", *notes.lines()]))
+            raise DataError(shown(names), "; ".join(["there is nothing to train on", *notes.lines()]))
         summary = {"tokens": tokens, "digest": digest.hexdigest(), "notes": notes.lines()}
         (folder / "summary.json").write_text(json.dumps(summary))
 
@@ -62,19 +70,12 @@ def prepare(names: Sequence[str], columns: Columns, encoder: Encoder) -> Prepare
         if isinstance(cause, OSError):
             raise ShardwiseError(f"cannot cache tokens in {folder}: {cause}; HF_DATASETS_CACHE moves it") from error
         raise cause from None
-    return Prepared(examples, **json.loads((folder / "summary.json").read_text()))
+    return Prepared(shown(names), examples, **json.loads((folder / "summary.json").read_text()))
 
 
-def _cache_key(names: Sequence[str], files: list[Path], columns: Columns, encoder: Encoder) -> str:
-    def stamp(path: Path) -> list[Any]:
-        try:
-            status = path.stat()
-        except OSError as error:
-            raise DataError(path, f"cannot read it: {error.strerror}") from error
-        return [str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-
-    settings = [_VERSION, list(names), asdict(columns), encoder.seq_len, encoder.seq2seq, encoder.source_prefix]
-    parts = [settings, _describe(encoder.tokenizer), [stamp(path) for path in files]]
+def _cache_key(reading: list[Any], sources: list[Source], encoder: Encoder) -> str:
+    settings = [_VERSION, *reading, encoder.seq_len, encoder.seq2seq, encoder.source_prefix]
+    parts = [settings, _describe(encoder.tokenizer), [stamp(source) for source in sources]]
     return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True).encode())
 
 
@@ -83,5 +84,5 @@ def _describe(tokenizer: Any) -> list[Any]:
         rules = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
     else:
         rules = tokenizer.get_vocab()
-    special = [tokenizer.bos_token_id, tokenizer.eos_token_id]
+    special = [tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.special_tokens_map]  # A template reads them.
     return [type(tokenizer).__name__, rules, special, tokenizer.chat_template, tokenizer.truncation_side]

@@ -1,26 +1,22 @@
 """Turn rows into examples: token ids, and the labels that the loss is taken on."""
 
+import functools
 import itertools
-import json
-import math
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
-import jinja2
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from shardwise.train.data.files import ROW_LIMIT, DataError, Notes, too_long
-from shardwise.train.data.readers import JsonObject
-from shardwise.train.data.rows import Row, fold
+from shardwise.train.data.files import DataError, Notes
+from shardwise.train.data.meaning import Interpreter
+from shardwise.train.data.replies import Template
+from shardwise.train.data.rows import Row
 
 IGNORE = -100  # The label of a position that has no loss.
 
 Batch = dict[str, torch.Tensor]
-
-_HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
 class Example(TypedDict):
@@ -53,7 +49,7 @@ class Encoder:
     source_prefix: str = ""
 
     def examples(self, rows: Iterable[Row], notes: Notes) -> Iterator[Example]:
-        for kind, run in itertools.groupby(self._filled(rows, notes), key=lambda row: row.kind):
+        for kind, run in itertools.groupby(self._meant(rows, notes), key=lambda row: row.kind):
             if kind == "text":
                 yield from self._packed(run)
             elif kind == "chat":
@@ -61,20 +57,12 @@ class Encoder:
             else:
                 yield from filter(None, self._pairs(run, notes))
 
-    def _filled(self, rows: Iterable[Row], notes: Notes) -> Iterator[Row]:
-        for row in rows:
+    def _meant(self, rows: Iterable[Row], notes: Notes) -> Iterator[Row]:
+        has_chats = bool(self.tokenizer.chat_template) and not self.seq2seq
+        for row in filter(None, map(Interpreter(has_chats, self.source_prefix, notes), rows)):
             if self.seq2seq and row.kind != "pair":
                 raise DataError(row.place, "a sequence-to-sequence model needs --source-column and --target-column")
-            if row.kind == "chat":
-                values: tuple[Any, ...] = (_messages(row.values[0], row.place),)
-                empty = not values[0]
-            else:
-                values = tuple(_text(value, row.place) for value in row.values)
-                empty = row.starts and row.ends and not all(value.strip() for value in values)
-            if empty:
-                notes.add("rows skipped for an empty value", row.place)
-            else:
-                yield row._replace(values=values)
+            yield row
 
     def _encode(self, texts: list[str], *, special: bool) -> list[list[int]]:
         ids: list[list[int]] = self.tokenizer(texts, add_special_tokens=special, verbose=False)["input_ids"]
@@ -102,7 +90,7 @@ class Encoder:
 
     def _pairs(self, rows: Iterable[Row], notes: Notes) -> Iterator[Example | None]:
         for group in _groups(rows):
-            sources = [self.source_prefix + row.values[0] for row in group]
+            sources = [row.values[0] for row in group]
             targets = [row.values[1] for row in group]
             yield from (self._seq2seq_pairs if self.seq2seq else self._causal_pairs)(group, sources, targets, notes)
 
@@ -139,13 +127,12 @@ class Encoder:
             ids = (source + target)[:room]
             yield _causal(ids, learn=[index >= len(source) for index in range(len(ids))])
 
+    @functools.cached_property
+    def _template(self) -> Template:
+        return Template(self.tokenizer)
+
     def _chat(self, row: Row, notes: Notes) -> Example | None:
-        if not self.tokenizer.chat_template:
-            raise DataError(row.place, "chat messages need a model with a chat template, such as an instruct model")
-        try:
-            text, replies = self._render(row.values[0], row.place)
-        except jinja2.TemplateError as error:
-            raise DataError(row.place, f"the model's chat template refuses these messages: {error}") from None
+        text, replies = self._template.lay_out(row.values[0], notes)
         encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         ids, spans = encoded["input_ids"][: self.seq_len + 1], encoded["offset_mapping"][: self.seq_len + 1]
         learn = [any(start < end <= stop for start, stop in replies) for _, end in spans]
@@ -155,36 +142,6 @@ class Encoder:
         if len(encoded["input_ids"]) > len(ids):
             notes.add("chats truncated to fit --seq-len", row.place)
         return _causal(ids, learn=learn)
-
-    def _render(self, messages: list[dict[str, Any]], place: str) -> tuple[str, list[tuple[int, int]]]:
-        """The chat as the model sees it, and the stretches of it that the assistant wrote."""
-
-        def render(count: int, *, prompt: bool = False) -> str:
-            return str(
-                self.tokenizer.apply_chat_template(messages[:count], tokenize=False, add_generation_prompt=prompt)
-            )
-
-        text, replies, done = render(len(messages)), [], 0
-        for index, message in enumerate(messages):
-            if message["role"] != "assistant" or index == 0:
-                continue
-            before, after = render(index, prompt=True), render(index + 1)
-            if after.startswith(before) and text.startswith(after):
-                start, done = len(before), len(after)
-            else:  # The template rewrites earlier turns as the chat grows, so look for the reply itself.
-                reply = message["content"].strip()
-                start = text.find(reply, max(done, _shared_length(before, text)))
-                if start < 0:
-                    raise DataError(place, f"the model's chat template rewrites message {index + 1} past recognition")
-                done = start + len(reply)
-                if text.startswith(closing := self.tokenizer.eos_token or "", done):
-                    done += len(closing)
-            replies.append((start, done))
-        return text, replies
-
-
-def _shared_length(one: str, other: str) -> int:
-    return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False)))
 
 
 def _causal(ids: list[int], learn: list[bool] | None = None) -> Example:
@@ -203,47 +160,3 @@ def _groups(rows: Iterable[Row]) -> Iterator[list[Row]]:
             group, size = [], 0
     if group:
         yield group
-
-
-def _text(value: Any, place: str) -> str:
-    if value is None or (isinstance(value, float) and math.isnan(value)):
-        return ""
-    if isinstance(value, list | dict | bytes):
-        found = (
-            "an object" if isinstance(value, JsonObject | dict) else "a list" if isinstance(value, list) else "bytes"
-        )
-        raise DataError(place, f"expected text, and found {found}")
-    text = json.dumps(value) if isinstance(value, bool) else str(value)
-    if len(text) > ROW_LIMIT:
-        raise too_long(place, "split it")
-    if not text.isascii() and (half := _HALF_A_CHARACTER.search(text)):
-        raise DataError(place, f"\\u{ord(half[0]):x} is half of a character; was an emoji cut in two?")
-    return text.replace("\r\n", "\n")
-
-
-def _messages(value: Any, place: str) -> list[dict[str, Any]]:
-    wrong = DataError(place, 'messages must be a list such as [{"role": "user", "content": "Hello"}, ...]')
-    if isinstance(value, str):  # A table's cell holds them as JSON.
-        try:
-            value = json.loads(value) if value.strip() else None
-        except (ValueError, RecursionError):
-            raise wrong from None
-    if value is None:
-        return []
-    if type(value) is not list or not all(isinstance(item, JsonObject | dict) for item in value):
-        raise wrong
-    messages = [{fold(key): part for key, part in _plain(item).items() if part is not None} for item in value]
-    if not all(
-        isinstance(message.get("role"), str) and {"content", "tool_calls"} & message.keys() for message in messages
-    ):
-        raise wrong
-    return [
-        {**message, "role": fold(message["role"]), "content": _text(message.get("content"), place)}
-        for message in messages
-    ]
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, JsonObject):
-        return {key: _plain(part) for key, part in value}
-    return [_plain(part) for part in value] if isinstance(value, list) else value

@@ -1,19 +1,23 @@
-"""Find a user's data files, and open them as text whatever way they were saved."""
+"""Tell from names alone which files hold data, and in what format. It imports little, so a typo shows at once."""
 
-import codecs
-import gzip
-import io
+import json
+import os
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO
+
+from fsspec.utils import compressions
 
 from shardwise.errors import UsageError
 
 ROW_LIMIT = 16 * 2**20  # Characters. A quote or a brace left open must not pull a whole file into memory.
 CHUNK = 2**16
+
+# The splits to take where none is named, in order of preference.
+TRAINING = ("train",)
+VALIDATION = ("validation", "valid", "val", "dev", "eval", "test")
 
 _FORMATS = {
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
@@ -21,17 +25,12 @@ _FORMATS = {
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
     **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
     ".csv": "csv",
+    ".arrow": "arrow",
 }
-# UTF-32's little-endian mark starts with UTF-16's, so it goes first.
-_MARKS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-    ((codecs.BOM_UTF8,), "utf-8-sig"),
+_ABOUT_THE_DATA = re.compile(
+    r"(read[-_ ]?me|licen[cs]e|copying|citation)([-_. ].*)?\.(txt|text|md|rst)|dataset_infos?\.json"
 )
-# `_chunks` turns each byte that does not fit into one of these.
-_BAD_BYTE = re.compile("[\udc80-\udcff]")
-_WORD_OF_BAD_BYTES = re.compile("[\udcc0-\udcff][\udc80-\udcff]{4}")
-_NOT_ASCII = re.compile("[^\x00-\x7f\udc80-\udcff]")
+_WITH_SPLIT = re.compile(r"(?P<dataset>[^:]+?)(@(?P<revision>[^:]+))?(:(?P<config>[^:]+))?:(?P<split>\w[\w.+]*(\[.*)?)")
 
 
 class DataError(UsageError):
@@ -66,104 +65,103 @@ def too_long(place: str, hint: str) -> DataError:
     return DataError(place, f"a row may have at most {ROW_LIMIT:,} characters, and this one has more; {hint}")
 
 
+def compression_of(path: Path) -> str | None:
+    """By fsspec's name for it."""
+    return compressions.get(path.suffix.lower().removeprefix("."))  # type: ignore[no-any-return]
+
+
+def _unpacked(path: Path) -> Path:
+    return path.with_suffix("") if compression_of(path) else path
+
+
 def format_of(path: Path) -> str | None:
-    return _FORMATS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
+    return _FORMATS.get(_unpacked(path).suffix.lower())
 
 
-def find_files(names: Sequence[str], notes: Notes) -> list[Path]:
+def is_hidden(relative: Path) -> bool:
+    return any(part.startswith((".", "~$", "__MACOSX")) for part in relative.parts)
+
+
+def is_url(name: str) -> bool:
+    return "://" in name
+
+
+def with_split(name: str) -> re.Match[str] | None:
+    """The parts of `dataset[@revision][:config]:split`. A path that exists is a path, whatever it looks like."""
+    return None if is_url(name) or os.path.exists(os.path.expanduser(name)) else _WITH_SPLIT.fullmatch(name)
+
+
+def check_paths(names: Iterable[str]) -> None:
+    for name in names:
+        if not is_url(name) and not with_split(name):
+            _existing(name)
+
+
+def _existing(name: str) -> Path:
+    path = Path(name).expanduser()
+    if path.is_dir() or path.is_file():
+        return path
+    if path.exists():
+        raise DataError(path, "it is not a regular file")
+    may_be_on_the_hub = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not format_of(path)
+    hint = f"; a dataset on the hub needs its split, as in {name}:train" if may_be_on_the_hub else ""
+    raise DataError(path, f"no such file or folder{hint}")
+
+
+def find_files(names: Sequence[str], notes: Notes, splits: Sequence[str] = TRAINING) -> list[Path]:
     """The files named, and the data files under the folders named, in an order that is the same on every host."""
-    files = []
-    for path in (Path(name).expanduser() for name in names):
-        if path.is_dir():
-            files += _files_under(path, notes)
-        elif path.is_file():
-            files.append(path)
-        else:
-            raise DataError(path, "it is not a regular file" if path.exists() else "no such file or folder")
-    return files
+    paths = map(_existing, names)
+    return [file for path in paths for file in (_files_under(path, notes, splits) if path.is_dir() else [path])]
 
 
-def _files_under(folder: Path, notes: Notes) -> list[Path]:
-    def hidden(path: Path) -> bool:
-        return any(part.startswith((".", "~$", "__MACOSX")) for part in path.relative_to(folder).parts)
+def _files_under(folder: Path, notes: Notes, splits: Sequence[str]) -> list[Path]:
+    found = sorted(path for path in folder.rglob("*") if not path.is_dir() and not is_hidden(path.relative_to(folder)))
+    # A folder from `save_to_disk` lists its own files. The others in it are metadata and the leavings of `map`.
+    listed: list[Path] = []
+    for root in sorted({path.parent for path in found if is_saved_dataset(path)}):
+        if any(path.is_relative_to(root) for path in found):
+            found = [path for path in found if not path.is_relative_to(root)]
+            listed += _saved_files(root, notes, splits)
 
-    found = sorted(path for path in folder.rglob("*") if not path.is_dir() and not hidden(path))
-    known = [path for path in found if format_of(path)]
-    # Text beside tables is a README or a licence.
-    chosen = [path for path in known if format_of(path) != "text"] or known
+    present = set(found)
+    known = [
+        path
+        for path in found
+        if format_of(path)
+        and not _ABOUT_THE_DATA.fullmatch(_unpacked(path).name.lower())
+        and not (compression_of(path) and _unpacked(path) in present)
+    ]
+    # Text beside tables describes them.
+    chosen = sorted(listed + [path for path in known if format_of(path) != "text"]) or known
     if not chosen:
-        raise DataError(folder, f"the folder has no data files ({', '.join(sorted(_FORMATS))})")
-    for path in sorted(set(found) - set(chosen)):
+        only = f", only such as {found[0].relative_to(folder)}" if found else ""
+        raise DataError(folder, f"the folder has no data files ({', '.join(sorted(_FORMATS))}){only}")
+    for path in sorted(present - set(chosen)):
         notes.add("files left out as not data", path)
     return chosen
 
 
-def open_text(path: Path, notes: Notes) -> IO[str]:
-    """Open a file in the encoding that it was saved in, with every kind of line end read as a line feed."""
-    encoding = _declared_encoding(path) or "utf-8"
-    fault = _first_fault(path, encoding)
-    if fault and encoding == "utf-8" and _may_be_windows_1252(path):
-        encoding = "cp1252"
-        fault = _first_fault(path, encoding)
-        notes.add("files read as Windows-1252, since they are not UTF-8", path)
-    if fault:
-        raise fault
-    return io.TextIOWrapper(_open(path), encoding)
+def is_saved_dataset(index: Path) -> bool:
+    """Whether this is the file in which `save_to_disk` lists a folder's splits or files."""
+    if index.name == "state.json":
+        return index.with_name("dataset_info.json").is_file() and index.is_file()
+    return index.name == "dataset_dict.json" and index.is_file()
 
 
-def _open(path: Path) -> gzip.GzipFile | io.BufferedReader:
-    return gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")
-
-
-def _declared_encoding(path: Path) -> str | None:
-    with _open(path) as file:
-        head = file.read(4096)
-    if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise DataError(path, "this is an Office document or a zip archive; save it as CSV or text, or unpack it")
-    for marks, encoding in _MARKS:
-        if head.startswith(marks):
-            return encoding
-    # UTF-16 with no mark shows in the zero byte that each Latin letter, digit, space and line end has.
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > max(len(head) // 20, 4 * min(even, odd), 1):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return None
-
-
-def _chunks(path: Path, encoding: str) -> Iterator[str]:
-    with io.TextIOWrapper(_open(path), encoding, errors="shardwise.mark") as file:
-        yield from iter(lambda: file.read(CHUNK), "")
-
-
-def _mark_bad_bytes(error: UnicodeError) -> tuple[str, int]:
-    """Like "surrogateescape", which gives up on bytes below 128, as a broken UTF-16 file has."""
-    assert isinstance(error, UnicodeDecodeError)
-    return "".join(chr(0xDC80 | byte) for byte in error.object[error.start : error.end]), error.end
-
-
-codecs.register_error("shardwise.mark", _mark_bad_bytes)
-
-
-def _first_fault(path: Path, encoding: str) -> DataError | None:
-    line = 1
-    for chunk in _chunks(path, encoding):
-        if "\0" in chunk:
-            line += chunk.count("\n", 0, chunk.index("\0"))
-            return DataError(at(path, line), "there is a NUL byte here, so this is not a text file, or it is damaged")
-        if not chunk.isascii() and (bad := _BAD_BYTE.search(chunk)):
-            name = "UTF-8 or Windows-1252" if encoding in ("utf-8", "cp1252") else encoding.upper().removesuffix("-SIG")
-            line += chunk.count("\n", 0, bad.start())
-            return DataError(at(path, line), f"the file's encoding is not {name} throughout; save it as UTF-8")
-        line += chunk.count("\n")
-    return None
-
-
-def _may_be_windows_1252(path: Path) -> bool:
-    """Nearly any bytes decode as Windows-1252, so rule out what it would garble: damaged UTF-8, and other scripts."""
-    bad = good = 0
-    for chunk in _chunks(path, "utf-8"):
-        if _WORD_OF_BAD_BYTES.search(chunk):
-            return False
-        bad += len(_BAD_BYTE.findall(chunk))
-        good += len(_NOT_ASCII.findall(chunk))
-    return good * 20 < bad  # A few pairs of Windows-1252 letters are valid UTF-8 by chance.
+def _saved_files(folder: Path, notes: Notes, splits: Sequence[str]) -> list[Path]:
+    try:
+        if (index := folder / "dataset_dict.json").is_file():
+            present = json.loads(index.read_bytes())["splits"]
+            split = next((name for name in splits if name in present), None)
+            if split is None:
+                raise DataError(folder, f"name one of its splits, as in {folder}:SPLIT; it has {', '.join(present)}")
+            for other in present:
+                if other != split:
+                    notes.add(f"splits left out for not being {split!r}", folder / other)
+            folder /= split
+        index = folder / "state.json"
+        return [folder / entry["filename"] for entry in json.loads(index.read_bytes())["_data_files"]]
+    except DataError:
+        raise
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise DataError(index, f"this is not as save_to_disk writes it: {error}") from None

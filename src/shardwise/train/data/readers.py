@@ -1,11 +1,17 @@
-"""One streaming reader a format. Each gives values as they were typed: nothing is parsed as a number or as missing."""
+"""One streaming reader a format, over `csv`, `json` and pyarrow. Each gives values as they were typed.
+
+The loaders of `datasets` would make a number of `007`, nothing of `NA` and a date of a tool's argument, and cannot say
+on which line a fault is.
+"""
 
 import csv
 import itertools
 import json
+import lzma
 import re
+import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -13,36 +19,41 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardwise.train.data.files import CHUNK, ROW_LIMIT, DataError, Notes, at, format_of, open_text, too_long
-from shardwise.train.data.rows import Columns, Row, fold, position
+from shardwise.train.data.decoding import TextFile, text_file
+from shardwise.train.data.files import CHUNK, ROW_LIMIT, DataError, Notes, at, format_of, too_long
+from shardwise.train.data.rows import Columns, Row, fold
+from shardwise.train.data.sources import Source, Split
+from shardwise.train.data.values import DECODER, JsonObject
 
 _BOM = "\ufeff"  # Found past the start in files that were joined with `cat`.
 _END_OF_DOS_FILE = "\x1a"
+# lz4 raises a plain RuntimeError.
+_UNREADABLE = (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException)
 
 
-def read_rows(path: Path, columns: Columns, notes: Notes) -> Iterator[Row]:
+def read_rows(source: Source, columns: Columns, notes: Notes, encoding: str | None = None) -> Iterator[Row]:
     row = None
     try:
-        for row in _rows(path, columns, notes):
+        for row in _rows(source, columns, notes, encoding):
             yield row
-    except (OSError, EOFError, zlib.error, pa.ArrowException) as error:
-        raise DataError(path, f"cannot read it: {getattr(error, 'strerror', None) or error}") from error
+    except DataError:
+        raise
+    except _UNREADABLE as error:
+        raise DataError(source, f"cannot read it: {getattr(error, 'strerror', None) or error}") from error
     if row is None:
-        notes.add("files with no rows", path)
+        notes.add("files with no rows", source)
 
 
-def _rows(path: Path, columns: Columns, notes: Notes) -> Iterator[Row]:
-    kind = format_of(path)
-    if kind == "parquet":
-        yield from _parquet_rows(path, columns)
+def _rows(source: Source, columns: Columns, notes: Notes, encoding: str | None) -> Iterator[Row]:
+    if isinstance(source, Split) or format_of(source) in ("parquet", "arrow"):
+        yield from _arrow_rows(source, columns)
         return
-    with open_text(path, notes) as file:
-        if kind == "json":
-            yield from _json_rows(path, file, columns)
-        elif kind in ("csv", "tsv"):
-            yield from _table_rows(path, file, columns, notes)
-        else:
-            yield from _text_rows(path, file, columns)
+    file = text_file(source, encoding, notes)
+    if file.format in ("csv", "tsv"):
+        yield from _table_rows(file, columns, notes)
+        return
+    with file.open() as text:
+        yield from (_json_rows if file.format == "json" else _text_rows)(source, text, columns)
 
 
 # Text
@@ -68,7 +79,7 @@ def _text_rows(path: Path, file: IO[str], columns: Columns) -> Iterator[Row]:
 
 # CSV and TSV
 
-_NO_DELIMITER = "\0"  # For a file of one column, where a comma is text. `open_text` has ruled NUL out.
+_NO_DELIMITER = "\0"  # For a file of one column, where a comma is text. `text_file` has ruled NUL out.
 _HEADER_WITHIN = 30  # Lines.
 
 
@@ -80,15 +91,15 @@ class _Header:
     spaced: bool  # Written as "a, b".
 
 
-def _table_rows(path: Path, file: IO[str], columns: Columns, notes: Notes) -> Iterator[Row]:
+def _table_rows(file: TextFile, columns: Columns, notes: Notes) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), ROW_LIMIT))
-    header = _find_header(path, file, columns, notes)
+    path, header = file.path, _find_header(file, columns, notes)
     if header is None:
         return
-    choice = columns.choose(header.names, at(path, header.line))
-    wanted = [position(name, header.names, at(path, header.line)) or 0 for name in choice.names]
+    place = at(path, header.line)
+    picker = columns.picker(columns.choose(header.names, place), header.names, place)
     width, folded = _width(header.names), [fold(name) for name in header.names]
-    for line, cells in _records(path, file, header, _quoting(path, file, header)):
+    for line, cells in _records(file, header, _quoting(file, header, notes)):
         if not _width(cells):
             notes.add("blank rows skipped", at(path, line))
         elif len(cells) < width or _width(cells) > len(header.names):
@@ -102,7 +113,7 @@ def _table_rows(path: Path, file: IO[str], columns: Columns, notes: Notes) -> It
         ):
             notes.add("repeated headers skipped", at(path, line))
         else:
-            yield Row(choice.kind, tuple(cells[index] for index in wanted), at(path, line))
+            yield picker.row(cells.__getitem__, at(path, line))
 
 
 def _width(cells: list[str]) -> int:
@@ -110,19 +121,19 @@ def _width(cells: list[str]) -> int:
     return next((index + 1 for index in reversed(range(len(cells))) if cells[index].strip()), 0)
 
 
-def _lines(path: Path, file: IO[str]) -> Iterator[tuple[int, str]]:
-    file.seek(0)
-    for number, line in enumerate(iter(lambda: file.readline(ROW_LIMIT + 1), ""), 1):
-        if len(line) > ROW_LIMIT:
-            raise too_long(at(path, number), "split it")
-        yield number, line.removeprefix(_BOM).removesuffix(_END_OF_DOS_FILE)
+def _lines(file: TextFile) -> Iterator[tuple[int, str]]:
+    with file.open() as text:
+        for number, line in enumerate(iter(lambda: text.readline(ROW_LIMIT + 1), ""), 1):
+            if len(line) > ROW_LIMIT:
+                raise too_long(at(file.path, number), "split it")
+            yield number, line.removeprefix(_BOM).removesuffix(_END_OF_DOS_FILE)
 
 
-def _find_header(path: Path, file: IO[str], columns: Columns, notes: Notes) -> _Header | None:
+def _find_header(file: TextFile, columns: Columns, notes: Notes) -> _Header | None:
     """The widest of the first lines that has the wanted columns, or else the widest, for the error to show."""
-    filled = ((number, line) for number, line in _lines(path, file) if line.strip(",;\t| \n"))
+    filled = ((number, line) for number, line in _lines(file) if line.strip(",;\t| \n"))
     lines = list(itertools.islice(filled, _HEADER_WITHIN))
-    delimiters = "\t,;|" if format_of(path) == "tsv" else ",;\t|"
+    delimiters = "\t,;|" if file.format == "tsv" else ",;\t|"
     headers = [_as_header(number, line[:CHUNK], delimiter) for number, line in lines for delimiter in delimiters]
     if not headers:
         return None
@@ -138,7 +149,7 @@ def _find_header(path: Path, file: IO[str], columns: Columns, notes: Notes) -> _
         return tables[0]
     for number, _ in lines:
         if number < header.line:
-            notes.add("lines above the header skipped", at(path, number))
+            notes.add("lines above the header skipped", at(file.path, number))
     return header
 
 
@@ -152,31 +163,44 @@ def _as_header(number: int, line: str, delimiter: str) -> _Header:
     return _Header(number, names, delimiter if len(names) > 1 else _NO_DELIMITER, spaced)
 
 
-def _quoting(path: Path, file: IO[str], header: _Header) -> bool:
+def _quoting(file: TextFile, header: _Header, notes: Notes) -> bool:
     """Whether double quotes delimit values. Spreadsheets quote in TSV too; most other programs write them as text."""
-    if header.delimiter == "\t" or (header.delimiter == _NO_DELIMITER and format_of(path) == "tsv"):
-        return _parses(path, file, header, quoted=True) or not _parses(path, file, header, quoted=False)
+    if header.delimiter != "\t" and (header.delimiter != _NO_DELIMITER or file.format != "tsv"):
+        return True
+    width = _width(header.names)
+
+    def fit(*, quoted: bool, exactly: bool = False) -> bool:
+        rows = (cells for _, cells in _records(file, header, quoted) if _width(cells))
+        try:
+            return all(len(cells) >= width and (not exactly or _width(cells) <= width) for cells in rows)
+        except DataError:
+            return False
+
+    if not fit(quoted=True):
+        return not fit(quoted=False)
+    merged = (line for line, cells in _records(file, header, quoted=True) if any("\n" in cell for cell in cells))
+    if fit(quoted=False, exactly=True) and (line := next(merged, None)):
+        if file.format == "tsv" and width > 1:
+            raise DataError(
+                at(file.path, line),
+                "a double quote opens here and closes on a later line, so this may be one row or several; "
+                "save the table as CSV or JSON Lines, where it cannot be both",
+            )
+        # CSV always quotes, and in a single column every value with a line break looks like this.
+        notes.add("files in which double quotes join lines that could each be a row", at(file.path, line))
     return True
 
 
-def _parses(path: Path, file: IO[str], header: _Header, *, quoted: bool) -> bool:
-    width = _width(header.names)
-    try:
-        return all(len(cells) >= width or not _width(cells) for _, cells in _records(path, file, header, quoted))
-    except DataError:
-        return False
-
-
-def _records(path: Path, file: IO[str], header: _Header, quoted: bool) -> Iterator[tuple[int, list[str]]]:
+def _records(file: TextFile, header: _Header, quoted: bool) -> Iterator[tuple[int, list[str]]]:
     """The rows below the header, each with the line on which it starts."""
     reader = csv.reader(
-        (line for number, line in _lines(path, file) if number > header.line),
+        (line for number, line in _lines(file) if number > header.line),
         delimiter=header.delimiter,
         skipinitialspace=header.spaced,
         quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
         strict=True,
     )
-    line = header.line + 1
+    path, line = file.path, header.line + 1
     try:
         for cells in reader:
             yield line, cells
@@ -192,32 +216,20 @@ def _records(path: Path, file: IO[str], header: _Header, quoted: bool) -> Iterat
 
 # JSON and JSON Lines
 
-
-class JsonObject(list[tuple[str, Any]]):
-    """An object's members in order, so that a repeated key is seen and not lost."""
-
-    def names(self) -> list[str]:
-        return [name for name, _ in self]
-
-    def member(self, name: str, place: str) -> Any:
-        index = position(name, self.names(), place)
-        return None if index is None else self[index][1]
-
-
-DECODER = json.JSONDecoder(
-    object_pairs_hook=JsonObject, parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=True
-)
 _BETWEEN_ROWS = re.compile(rf"[\s,\[\]\x1e{_BOM}{_END_OF_DOS_FILE}]*")
 
 
 def _json_rows(path: Path, file: IO[str], columns: Columns) -> Iterator[Row]:
-    choice = None
+    choice, header = None, None
     for place, record in _unwrapped(_json_objects(path, file), columns):
-        choice = choice or columns.choose(record.names(), place)
-        values = tuple(record.member(name, place) for name in choice.names)
-        if record and all(value is None for value in values):
-            columns.choose(record.names(), place)  # A row of another shape altogether is a fault, not an empty row.
-        yield Row(choice.kind, values, place)
+        if (names := record.names()) != header:
+            header = names
+            choice = choice or columns.choose(header, place)
+            picker = columns.picker(choice, header, place)
+        row = picker.row(record.value, place)
+        if record and all(value is None for value in row.values):
+            columns.choose(names, place)  # A row of another shape altogether is a fault, not an empty row.
+        yield row
 
 
 def _unwrapped(objects: Iterable[tuple[str, JsonObject]], columns: Columns) -> Iterator[tuple[str, JsonObject]]:
@@ -272,14 +284,40 @@ def _not_json(path: Path, line: int, read: str, error: json.JSONDecodeError) -> 
     return DataError(at(path, line), f"this row is not valid JSON: {error.msg.removesuffix(' at').lower()} at {where}")
 
 
-# Parquet
+# Parquet and Arrow
 
 
-def _parquet_rows(path: Path, columns: Columns) -> Iterator[Row]:
-    with pq.ParquetFile(path, buffer_size=CHUNK, pre_buffer=False) as file:
-        header = file.schema_arrow.names
-        choice = columns.choose(header, str(path))
-        names = [header[position(name, header, str(path)) or 0] for name in choice.names]
-        batches = file.iter_batches(256, columns=list(dict.fromkeys(names)), use_threads=False)
-        for number, record in enumerate(itertools.chain.from_iterable(batch.to_pylist() for batch in batches), 1):
-            yield Row(choice.kind, tuple(record[name] for name in names), f"{path}, row {number}")
+def _arrow_rows(source: Source, columns: Columns) -> Iterator[Row]:
+    schema, batches = _open_table(source)
+    picker = columns.picker(columns.choose(schema.names, str(source)), schema.names, str(source))
+    fields = {index: schema.field(index) for index in picker.used()}
+    names = [field.name for field in fields.values()]
+    records = itertools.chain.from_iterable(batch.select(names).to_pylist() for batch in batches(names))
+    for number, record in enumerate(records, 1):
+        cells = {index: _as_written(record[field.name], field.type) for index, field in fields.items()}
+        yield picker.row(cells.__getitem__, f"{source}, row {number}")
+
+
+def _open_table(source: Source) -> tuple[pa.Schema, Callable[[list[str]], Iterable[Any]]]:
+    """A table's schema, and a way to get batches that have at least the columns named."""
+    if isinstance(source, Split):
+        return source.rows.data.schema, lambda _: source.rows.with_format("arrow").iter(256)
+    if format_of(source) == "parquet":
+        file = pq.ParquetFile(source, buffer_size=CHUNK, pre_buffer=False)
+        return file.schema_arrow, lambda names: file.iter_batches(256, columns=names, use_threads=False)
+    mapped = pa.memory_map(str(source))
+    table = (pa.ipc.open_file if mapped.read_at(6, 0) == b"ARROW1" else pa.ipc.open_stream)(mapped).read_all()
+    return table.schema, lambda _: table.to_batches(256)
+
+
+def _as_written(value: Any, kind: pa.DataType) -> Any:
+    """Arrow gives each object the keys of all the others, as nulls. A tool call must not get another's arguments."""
+    if value is None:
+        return None
+    if isinstance(kind, pa.JsonType):
+        return DECODER.decode(value)
+    if pa.types.is_struct(kind):
+        return {key: _as_written(part, kind.field(key).type) for key, part in value.items() if part is not None}
+    if pa.types.is_map(kind):
+        return {key: _as_written(part, kind.item_type) for key, part in value}
+    return [_as_written(part, kind.value_type) for part in value] if isinstance(value, list) else value

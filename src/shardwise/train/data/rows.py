@@ -1,28 +1,55 @@
 """What the readers give, and how they pick columns."""
 
+import functools
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, Literal, NamedTuple
 
 from shardwise.train.data.files import DataError
 
-Kind = Literal["text", "pair", "chat"]
+Kind = Literal["text", "pair", "instruction", "chat"]
+
+# Columns whose names say that they belong in the prompt. Each is read, or else the user is told.
+_OF_THE_PROMPT = frozenset(
+    {
+        *("system", "system_prompt", "system_message", "instruction", "instructions", "input", "context"),
+        *("prompt", "question", "query", "passage", "documents", "history", "conversations", "conversation"),
+        *("tools", "functions", "chat_template_kwargs", "image", "images"),
+    }
+)
 
 
 class Row(NamedTuple):
     """One record of a table, or one stretch of a text file."""
 
     kind: Kind
-    values: tuple[Any, ...]
+    values: tuple[Any, ...]  # Of the chosen columns. A pair's target is the last.
     place: str
     starts: bool = True  # Whether it starts a document, and whether it ends one.
     ends: bool = True
+    beside: Mapping[str, Any] = MappingProxyType({})  # Other columns that look like part of the prompt.
 
 
 class Choice(NamedTuple):
     kind: Kind
     names: tuple[str, ...]
+
+
+class Picker(NamedTuple):
+    """Where a header has the columns that go into a row."""
+
+    kind: Kind
+    chosen: list[int | None]
+    beside: dict[str, int]
+
+    def used(self) -> list[int]:
+        return sorted({index for index in self.chosen if index is not None} | {*self.beside.values()})
+
+    def row(self, cell: Callable[[int], Any], place: str) -> Row:
+        values = tuple(None if index is None else cell(index) for index in self.chosen)
+        return Row(self.kind, values, place, beside={name: cell(index) for name, index in self.beside.items()})
 
 
 @dataclass(frozen=True)
@@ -33,6 +60,7 @@ class Columns:
     source: str | None = None
     target: str | None = None
     messages: str | None = None
+    skipped: tuple[str, ...] = ()
 
     def asked(self) -> Choice | None:
         if self.source is not None and self.target is not None:
@@ -42,9 +70,12 @@ class Columns:
         return None if self.text is None else Choice("text", (self.text,))
 
     def matches(self, header: Sequence[str]) -> list[Choice]:
+        present = {fold(name) for name in header} - {fold(name) for name in self.skipped}
         asked = self.asked()
-        present = {fold(name) for name in header}
-        return [choice for choice in ([asked] if asked else _USUAL) if present.issuperset(map(fold, choice.names))]
+        for choices in ([asked], [_with_commas_split(asked)]) if asked else _USUAL:
+            if found := [choice for choice in choices if present.issuperset(map(fold, choice.names))]:
+                return found
+        return []
 
     def choose(self, header: Sequence[str], place: str) -> Choice:
         matches = self.matches(header)
@@ -52,7 +83,9 @@ class Columns:
             return matches[0]
         found = ", ".join(repr(name.strip()[:40]) for name in header[:20]) or "none"
         if asked := self.asked():
-            missing = next(name for name in asked.names if fold(name) not in map(fold, header))
+            present = {fold(name) for name in header} - {fold(name) for name in self.skipped}
+            names = (asked if fold(asked.names[0]) in present else _with_commas_split(asked)).names
+            missing = next(name for name in names if fold(name) not in present)
             raise DataError(place, f"there is no column {missing!r}; the columns are {found}")
         raise DataError(
             place,
@@ -60,10 +93,31 @@ class Columns:
             "give --text-column, or --source-column and --target-column, or --messages-column",
         )
 
+    def picker(self, choice: Choice, header: Sequence[str], place: str) -> Picker:
+        taken = {fold(name) for name in (*choice.names, *self.skipped)}
+        beside = {}
+        for name in (fold(name) for name in header if fold(name) not in taken):
+            if (usual := name.replace(" ", "_").replace("-", "_")) in _OF_THE_PROMPT:
+                beside[usual] = position(name, header, place) or 0
+        return Picker(choice.kind, [position(name, header, place) for name in choice.names], beside)
 
-_USUAL = (Choice("text", ("text",)), Choice("pair", ("prompt", "completion")), Choice("chat", ("messages",)))
+
+# A later line counts only if nothing in the lines above it is there.
+_USUAL = (
+    [Choice("text", ("text",)), Choice("pair", ("prompt", "completion")), Choice("chat", ("messages",))],
+    [Choice("chat", ("conversations",)), Choice("chat", ("conversation",))],
+    [Choice("instruction", ("instruction", "output")), Choice("instruction", ("instruction", "response"))],
+)
 
 
+def _with_commas_split(choice: Choice) -> Choice:
+    """A source may be several columns, as in `context,question`."""
+    if choice.kind != "pair":
+        return choice
+    return Choice("pair", (*choice.names[0].split(","), choice.names[1]))
+
+
+@functools.lru_cache(maxsize=1024)
 def fold(name: str) -> str:
     """A column's name without its letter case, stray spaces and invisible characters."""
     visible = "".join(letter for letter in unicodedata.normalize("NFKC", name) if unicodedata.category(letter) != "Cf")

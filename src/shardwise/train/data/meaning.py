@@ -1,0 +1,107 @@
+"""What a row stands for once all of its columns are read: a text, a pair or a chat."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from shardwise.train.data.files import DataError, Notes
+from shardwise.train.data.messages import Message, read_messages, read_tools
+from shardwise.train.data.replies import Chat
+from shardwise.train.data.rows import Row
+from shardwise.train.data.values import as_data, as_text, is_empty, is_object, parsed
+
+_SYSTEM = ("system", "system_prompt", "system_message")
+_HISTORY = 'history must be a list such as [["a question", "its answer"], ...]'
+_SETTINGS = 'chat_template_kwargs must be an object such as {"enable_thinking": false}'
+
+
+@dataclass(frozen=True)
+class Interpreter:
+    has_chats: bool  # Whether the model takes chats, which an instruction then becomes.
+    source_prefix: str
+    notes: Notes
+
+    def __call__(self, row: Row) -> Row | None:
+        """A text or a pair of strings, or a row whose one value is a `Chat`. An empty row gives None."""
+        # The steps below take from this what they use.
+        unread = {name: value for name, value in row.beside.items() if not is_empty(value) and value != "[]"}
+        if row.kind == "chat":
+            meant = self._chat(row, read_messages(row.values[0], row.place, self.notes), unread)
+        elif row.kind == "instruction":
+            meant = self._instruction(row, unread)
+        elif row.kind == "pair" and len(row.values) == 2 and _are_messages(row.values[0]):
+            meant = self._continued_chat(row, unread)
+        elif row.kind == "pair":
+            meant = self._pair(row, row.values[:-1])
+        else:
+            text = as_text(row.values[0], row.place)
+            meant = row._replace(values=(text,)) if text.strip() or not (row.starts and row.ends) else None
+        if meant is None:
+            self.notes.add("rows skipped for an empty value", row.place)
+        else:
+            self._account_for(unread, meant)
+        return meant
+
+    def _pair(self, row: Row, sources: Any) -> Row | None:
+        source, target = _joined(sources, row.place), as_text(row.values[-1], row.place)
+        return Row("pair", (self.source_prefix + source, target), row.place) if source and target.strip() else None
+
+    def _instruction(self, row: Row, unread: dict[str, Any]) -> Row | None:
+        """Alpaca's form, and Dolly's."""
+        asked = [row.values[0], unread.pop("input", None), unread.pop("context", None)]
+        if not self.has_chats and "history" not in unread:
+            return self._pair(row, [*(unread.pop(name, None) for name in _SYSTEM), *asked])
+        if (pair := self._pair(row, asked)) is None:
+            return None
+        history = parsed(unread.pop("history", None), _HISTORY, row.place) or []
+        if type(history) is not list or not all(type(turn) is list and len(turn) == 2 for turn in history):
+            raise DataError(row.place, _HISTORY)
+        messages = [
+            {"role": role, "content": as_text(text, row.place)}
+            for turn in (*history, pair.values)
+            for role, text in zip(("user", "assistant"), turn, strict=True)
+        ]
+        return self._chat(row, messages, unread)
+
+    def _continued_chat(self, row: Row, unread: dict[str, Any]) -> Row | None:
+        """A prompt that is a list of messages, none of which is learned, and what follows it."""
+        prompt, completion = row.values
+        if is_empty(completion):
+            return None
+        if not _are_messages(completion):
+            completion = [{"role": "assistant", "content": completion}]
+        context = [{**message, "weight": 0} for message in read_messages(prompt, row.place, self.notes)]
+        return self._chat(row, context + read_messages(completion, row.place, self.notes), unread)
+
+    def _chat(self, row: Row, messages: list[Message], unread: dict[str, Any]) -> Row | None:
+        if not messages:
+            return None
+        for name in _SYSTEM:
+            if name in unread and messages[0]["role"] not in ("system", "developer"):
+                messages = [{"role": "system", "content": as_text(unread.pop(name), row.place)}, *messages]
+        tools = read_tools(unread.pop("tools", None) or unread.pop("functions", None), row.place)
+        settings = as_data(parsed(unread.pop("chat_template_kwargs", None), _SETTINGS, row.place) or {})
+        if not isinstance(settings, dict):
+            raise DataError(row.place, _SETTINGS)
+        return Row("chat", (Chat(messages, tools, settings, row.place),), row.place)
+
+    def _account_for(self, unread: dict[str, Any], row: Row) -> None:
+        """A text or a chat is whole by itself. A pair that lacks a part of its question teaches the wrong answer."""
+        texts = [message["content"] for message in row.values[0].messages] if row.kind == "chat" else row.values[:1]
+        for name, value in unread.items():
+            if isinstance(value, str) and any(value.replace("\r\n", "\n").strip() in text for text in texts):
+                continue
+            if row.kind == "pair":
+                raise DataError(
+                    row.place,
+                    f"the column {name!r} looks like part of the prompt, and would be left out; list all of the "
+                    f"prompt's columns, as in --source-column first,second, or give --skip-columns {name}",
+                )
+            self.notes.add(f"rows whose column {name!r} is left out", row.place)
+
+
+def _joined(values: Any, place: str) -> str:
+    return "\n\n".join(text for text in (as_text(value, place) for value in values) if text.strip())
+
+
+def _are_messages(value: Any) -> bool:
+    return type(value) is list and bool(value) and all(map(is_object, value))

@@ -1,0 +1,76 @@
+"""What a cell means: as text, where `1.50` keeps its digits, or as data, where it is a number."""
+
+import json
+import math
+import re
+from typing import Any
+
+from shardwise.train.data.files import ROW_LIMIT, DataError, too_long
+
+_HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
+
+
+class JsonObject(list[tuple[str, Any]]):
+    """An object's members in order, so that a repeated key is seen and not lost."""
+
+    def names(self) -> list[str]:
+        return [name for name, _ in self]
+
+    def value(self, index: int) -> Any:
+        return self[index][1]
+
+
+class _Digits(str):
+    """A number of JSON, as it was typed."""
+
+
+DECODER = json.JSONDecoder(
+    object_pairs_hook=JsonObject, parse_int=_Digits, parse_float=_Digits, parse_constant=lambda _: None
+)
+
+
+def as_text(value: Any, place: str) -> str:
+    if _is_missing(value):
+        return ""
+    if isinstance(value, list | dict | bytes):
+        found = "an object" if is_object(value) else "a list" if isinstance(value, list) else "bytes"
+        raise DataError(place, f"expected text, and found {found}")
+    text = json.dumps(value) if isinstance(value, bool) else str(value)
+    if len(text) > ROW_LIMIT:
+        raise too_long(place, "split it")
+    if not text.isascii() and (half := _HALF_A_CHARACTER.search(text)):
+        raise DataError(place, f"\\u{ord(half[0]):x} is half of a character; was an emoji cut in two?")
+    return text.replace("\r\n", "\n")
+
+
+def as_data(value: Any) -> Any:
+    """What `json.loads` would have given."""
+    if is_object(value):
+        return {key: as_data(part) for key, part in dict(value).items()}
+    if isinstance(value, list):
+        return [as_data(part) for part in value]
+    return json.loads(value) if isinstance(value, _Digits) else value
+
+
+def parsed(value: Any, what: str, place: str) -> Any:
+    """A value that may have been stored as JSON text, as a table's cell must. An empty one is None."""
+    if is_empty(value) and not is_object(value):
+        return None
+    if not isinstance(value, str):
+        return value
+    try:
+        return DECODER.decode(value)
+    except (ValueError, RecursionError):
+        raise DataError(place, f"{what}, and {value[:40]!r} is not valid JSON") from None
+
+
+def is_object(value: Any) -> bool:
+    return isinstance(value, JsonObject | dict)
+
+
+def is_empty(value: Any) -> bool:
+    return _is_missing(value) or value in ([], {}) or (isinstance(value, str) and value.strip() == "")
+
+
+def _is_missing(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))

@@ -1,0 +1,366 @@
+"""The loss of a chat is on what the assistant produces. The reference is transformers' mask for a marked template."""
+
+import json
+import re
+
+import datasets
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from shardwise.errors import UsageError
+from shardwise.train import demo
+from shardwise.train.data.examples import IGNORE, Encoder
+from shardwise.train.data.files import DataError, Notes, find_files
+from shardwise.train.data.readers import read_rows
+from shardwise.train.data.rows import Columns
+from shardwise.train.data.templates import find_template
+
+CALLS = "{% for call in m.tool_calls or [] %}<call>{{ call.function | tojson }}</call>{% endfor %}"
+TOOLS = "{% if tools %}<|start|>tools\n{{ tools | tojson }}<|stop|>{% endif %}"
+LAST_QUESTION = (
+    "{% set last = namespace(question=0) %}"
+    "{% for m in messages %}{% if m.role == 'user' %}{% set last.question = loop.index %}{% endif %}{% endfor %}"
+)
+
+
+def turns(reply, prompt=""):
+    """A template with a header for each turn. The reference leaves a reply with no weight unmarked."""
+    return (
+        TOOLS + LAST_QUESTION + "{% for m in messages %}<|start|>{{ m.role }}:"
+        "{% if m.role != 'assistant' %}{{ m.content | trim }}<|stop|>{% else %}"
+        + reply
+        + "{% endif %}{% endfor %}{% if add_generation_prompt %}<|start|>assistant:"
+        + prompt
+        + "{% endif %}"
+    )
+
+
+def learned(body):
+    return "{% if m.weight == 0 %}" + body + "{% else %}{% generation %}" + body + "{% endgeneration %}{% endif %}"
+
+
+BODY = "{{ m.content or '' }}" + CALLS
+THOUGHT = "{{ m.reasoning_content or '' }}</think>"
+SINCE_THE_QUESTION = "{% if loop.index > last.question %}"
+TEMPLATES = {
+    "only grows": turns(learned(BODY + "<|stop|>")),
+    "thinks since the last question": turns(
+        learned(SINCE_THE_QUESTION + "<think>" + THOUGHT + "{% endif %}" + BODY + "<|stop|>")
+    ),
+    "opens the thought in the prompt": turns(
+        SINCE_THE_QUESTION
+        + "<think>{% endif %}"
+        + learned(SINCE_THE_QUESTION + THOUGHT + "{% endif %}" + BODY + "<|stop|>"),
+        prompt="<think>",
+    ),
+    "ends calls and the last reply in other tokens": turns(
+        learned(BODY + "{{ '<|wait|>' if m.tool_calls else '<|end|>' if loop.last else '<|stop|>' }}")
+    ),
+    "moves the tools to the last question": LAST_QUESTION
+    + "{% for m in messages %}{% if m.role == 'assistant' %}"
+    + learned(BODY + "<|end|>")
+    + "{% else %}{% if loop.index == last.question %}[{{ tools | tojson }}]{% endif %}"
+    "[{{ m.role }}]{{ m.content | tojson }}[/]{% endif %}{% endfor %}",
+}
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def assistant(text, **more):
+    return {"role": "assistant", "content": text, **more}
+
+
+def calling(name, **arguments):
+    return assistant(None, tool_calls=[{"type": "function", "function": {"name": name, "arguments": arguments}}])
+
+
+def result(text):
+    return {"role": "tool", "content": text}
+
+
+ADD = {"type": "function", "function": {"name": "add", "description": "Adds", "parameters": {"required": ["a"]}}}
+CHATS = {
+    "plain": [
+        {"role": "system", "content": "Be brief."},
+        user(" Hi\n"),
+        assistant("Hello"),
+        user("Bye"),
+        assistant("Bye"),
+    ],
+    "a reply that repeats the question": [user("yes"), assistant("yes"), user("yes"), assistant("yes")],
+    "a reply that is in the header": [user("Who?"), assistant("assistant"), user("Eh?"), assistant("a")],
+    "an empty reply": [user("Hush"), assistant(""), user("Good"), assistant("Thanks")],
+    "calls": [
+        user("2 + 0.5?"),
+        calling("add", a=2, b=0.5, exact=True, unit=None, digits="007", more=[1, {"é": -1e-9}]),
+        result("2.5"),
+        calling("check"),
+        result(""),
+        assistant("2.5"),
+        user("And 1 + 1?"),
+        calling("add", a=1, b=1),
+    ],
+    "two replies in a row": [
+        user("Add"),
+        assistant("I will."),
+        calling("add", a=1),
+        result("1"),
+        assistant("1"),
+        user("Ta"),
+        assistant("Ok"),
+    ],
+    "reasoning": [
+        user("Add"),
+        calling("add", a=1) | {"reasoning_content": "I need a tool."},
+        result("1"),
+        assistant("1", reasoning_content="It said 1."),
+        user("Sure?"),
+        assistant("Yes", reasoning_content="I am."),
+    ],
+    "weights": [
+        user("2+2?"),
+        assistant("5", weight=0),
+        user("No"),
+        assistant("4", weight=1),
+        user("?"),
+        assistant("5", weight=0),
+    ],
+}
+
+
+def unmarked(template):
+    return re.sub(r"{% (end)?generation %}", "", template)
+
+
+@pytest.fixture
+def tokenizer():
+    tokenizer = demo.tokenizer()
+    tokenizer.add_tokens(["<|start|>", "<|stop|>", "<|wait|>"])
+    tokenizer.chat_template = unmarked(TEMPLATES["thinks since the last question"])
+    return tokenizer
+
+
+@pytest.fixture
+def notes():
+    return Notes()
+
+
+@pytest.fixture
+def encode(tmp_path, tokenizer, notes):
+    def encode(rows, columns=None, seq2seq=False):
+        """`rows` are those of a JSON Lines file, or else a path."""
+        if isinstance(rows, list):
+            (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+            rows = tmp_path / "rows.jsonl"
+        read = (row for path in find_files([str(rows)], notes) for row in read_rows(path, columns or Columns(), notes))
+        return list(Encoder(tokenizer, 2000, seq2seq).examples(read, notes))
+
+    return encode
+
+
+def reference(tokenizer, messages, tools=None, template=TEMPLATES["thinks since the last question"], **more):
+    chat = tokenizer.apply_chat_template(
+        messages, tools=tools, chat_template=template, return_assistant_tokens_mask=True, **more
+    )
+    labels = [
+        token if wanted else IGNORE
+        for token, wanted in zip(*map(chat.get, ("input_ids", "assistant_masks")), strict=True)
+    ]
+    return {"input_ids": chat["input_ids"][:-1], "labels": labels[1:]}
+
+
+def spelled(example, tokenizer):
+    return tokenizer.decode(example["input_ids"]), tokenizer.decode([x for x in example["labels"] if x != IGNORE])
+
+
+@pytest.mark.parametrize("template", TEMPLATES.values(), ids=TEMPLATES)
+def test_replies_are_found_without_the_templates_help(encode, tokenizer, template):
+    tokenizer.chat_template = unmarked(template)
+    examples = encode([{"messages": messages, "tools": [ADD]} for messages in CHATS.values()])
+    for (name, messages), example in zip(CHATS.items(), examples, strict=True):
+        expected = reference(tokenizer, messages, [ADD], template)
+        assert spelled(example, tokenizer) == spelled(expected, tokenizer), name
+        assert example == expected, name
+
+
+def test_a_templates_own_marks_are_followed_and_so_are_weights(encode, tokenizer):
+    tokenizer.chat_template = turns("{% generation %}{{ m.content }}{% endgeneration %}<|stop|>")
+    (example,) = encode([{"messages": CHATS["weights"]}])
+    assert spelled(example, tokenizer)[1] == "4"
+
+
+CHAT = [{"role": "system", "content": "Count."}, user("1 + 2?"), calling("add", a=1, b=2.5), result('{"sum": 3}')]
+CHAT += [assistant("Three.", reasoning_content="Hm.")]
+FUNCTION = CHAT[2]["tool_calls"][0]["function"]
+AS_TEXT = {"name": "add", "arguments": '{"a":1,"b":25e-1}'}
+
+
+def changed(index, message):
+    return {"messages": [*CHAT[:index], message, *CHAT[index + 1 :]], "tools": [ADD]}
+
+
+SAME = {
+    "arguments as text": changed(2, assistant(None, tool_calls=[{"type": "function", "function": AS_TEXT}])),
+    "a call with no wrapper": changed(2, {"role": "assistant", "tool_calls": [FUNCTION]}),
+    "the older function_call": changed(2, assistant(None, function_call=AS_TEXT)),
+    "calls as text": changed(2, assistant("", tool_calls=json.dumps(CHAT[2]["tool_calls"]))),
+    "a result that is an object": changed(3, result({"sum": 3})),
+    "parts": changed(1, user([{"type": "text", "text": "1 + "}, {"type": "input_text", "text": "2?"}])),
+    "a part that is a thought": changed(
+        4, assistant([{"type": "thinking", "thinking": "Hm."}, {"type": "text", "text": "Three."}])
+    ),
+    "another name for reasoning": changed(4, assistant("Three.", reasoning="Hm.", tool_calls=[], weight="1.0")),
+    "letter case": changed(1, {"Role": " USER", "Content": "1 + 2?", "weight": 0}),
+    "cells of JSON": {"Messages": json.dumps(CHAT), "Tools": json.dumps([ADD])},
+    "tools with no wrapper": {"messages": CHAT, "functions": [ADD["function"]]},
+    "a column for the system prompt": {"system": "Count.", "messages": CHAT[1:], "tools": [ADD], "prompt": "1 + 2?"},
+    "a prompt and a completion": {"prompt": CHAT[:2], "completion": CHAT[2:], "tools": [ADD]},
+    "sharegpt": {
+        "system": "Count.",
+        "tools": json.dumps([ADD["function"]]),
+        "conversations": [
+            {"from": "human", "value": "1 + 2?"},
+            {"from": "function_call", "value": json.dumps(FUNCTION)},
+            {"from": "observation", "value": '{"sum": 3}'},
+            {"from": "gpt", "value": "Three.", "thinking": "Hm.", "weight": None},
+        ],
+    },
+}
+
+
+@pytest.mark.parametrize("row", SAME.values(), ids=SAME)
+def test_chats_as_other_programs_write_them(encode, tokenizer, notes, row):
+    assert encode([row]) == [reference(tokenizer, CHAT, [ADD])]
+    assert notes.lines() == []
+
+
+def test_replies_in_a_prompt_are_not_learned(encode, tokenizer):
+    (example,) = encode([{"prompt": [user("a"), assistant("b"), user("c")], "completion": "d"}])
+    assert spelled(example, tokenizer)[1] == "<think></think>d<|stop|>"
+
+
+def test_arrow_does_not_give_a_call_the_arguments_of_another(encode, tokenizer, tmp_path):
+    rows = [{"messages": [user("Go"), calling("f", **arguments)]} for arguments in ({"a": 1}, {"b": "x"})]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "structs.parquet")
+    assert encode(tmp_path / "structs.parquet") == [reference(tokenizer, row["messages"]) for row in rows]
+
+    rows.append({"messages": [user("Go"), calling("f", a=0.5, b=None)]})
+    features = datasets.Features(messages=datasets.List(datasets.Json()))
+    datasets.Dataset.from_list(rows, features).save_to_disk(tmp_path / "saved")
+    assert encode(tmp_path / "saved") == [reference(tokenizer, row["messages"]) for row in rows]
+
+
+def test_a_template_that_takes_arguments_as_text_gets_them_so(encode, tokenizer):
+    tokenizer.chat_template = turns(
+        "{% for call in m.tool_calls %}{{ call.function.name + call.function.arguments }}{% endfor %}"
+    )
+    assert spelled(encode([{"messages": [user("Go"), calling("f", a=1)]}])[0], tokenizer)[1] == 'f{"a": 1}'
+
+
+def test_a_row_sets_the_templates_variables(encode, tokenizer):
+    tokenizer.chat_template = "{{ mood }}" + tokenizer.chat_template
+    (example,) = encode([{"messages": CHATS["plain"], "chat_template_kwargs": {"mood": 7}}])
+    assert spelled(example, tokenizer)[0].startswith("7<|start|>system")
+
+
+NO_TOOLS = "{% for m in messages %}{% if m.role in ('user', 'assistant') %}{{ m.content }};{% endif %}{% endfor %}"
+HELLO = [user("Hi"), assistant("Hello")]
+FAULTS = [
+    ({"messages": CHAT}, NO_TOOLS, "message 3: the chat template does not show this message's tool calls"),
+    ({"messages": [*HELLO, result("3")]}, NO_TOOLS, "message 3: the chat template does not show 'tool' messages"),
+    ({"messages": HELLO, "tools": [ADD]}, NO_TOOLS, "the chat template does not show tools"),
+    ({"messages": HELLO, "tools": "add"}, None, "tools must be a list such as"),
+    (changed(4, assistant("a", weight=0.5)), None, "message 5: a weight must be 0 or 1, not 0.5"),
+    (changed(4, {"role": "asistant", "content": "a"}), None, "'asistant' is not a role; did you mean 'assistant'?"),
+    (changed(1, user([{"type": "image_url", "image_url": {}}])), None, "message 2: only parts that hold text"),
+    (changed(2, assistant("", function_call={"name": "f", "arguments": "{'a'"})), None, "is not valid JSON"),
+    (changed(2, assistant("", tool_calls=[{"function": {"arguments": {}}}])), None, "a tool call must be such as"),
+    (changed(2, calling("f", a="\ud83d")), None, "is half of a character"),
+    ({"messages": HELLO}, "{{ messages[0].content + 1 }}", "the model's chat template refuses these messages"),
+    ({"instruction": "a", "output": "b", "history": ["c"]}, None, "history must be a list such as"),
+    ({"prompt": "a", "completion": "b", "Context": "c"}, None, "the column 'context' looks like part of the prompt"),
+]
+
+
+@pytest.mark.parametrize(("row", "template", "message"), FAULTS, ids=[fault[2] for fault in FAULTS])
+def test_what_cannot_be_learned_as_it_is_meant_is_refused(encode, tokenizer, row, template, message):
+    tokenizer.chat_template = template or tokenizer.chat_template
+    with pytest.raises(DataError, match=r"rows\.jsonl, line 1\b.*" + re.escape(message)):
+        encode([row])
+
+
+def test_what_a_template_leaves_out_is_counted(encode, tokenizer, notes):
+    encode([{"messages": CHATS["reasoning"]}, {"messages": [*HELLO, {"role": "narrator", "content": "So."}]}])
+    tokenizer.chat_template = NO_TOOLS
+    encode([{"messages": [{"role": "system", "content": "Use add."}, *HELLO], "tools": [ADD], "context": "A shop"}])
+    assert notes.counts == {
+        "replies whose reasoning the chat template leaves out": 2,
+        "messages not learned for having an unknown role": 1,
+        "system messages whose text the chat template leaves out": 1,
+        "rows whose column 'context' is left out": 1,
+    }
+
+
+ALPACA = {"instruction": "Translate.", "input": "Guten Tag", "output": "Good day"}
+
+
+def test_an_instruction_is_a_chat_for_a_model_that_takes_chats(encode, tokenizer):
+    rows = [ALPACA | {"input": ""}, ALPACA | {"system": "Be exact.", "history": [["Hi", "Hello"]]}]
+    long = [{"role": "system", "content": "Be exact."}, *HELLO, user("Translate.\n\nGuten Tag"), assistant("Good day")]
+    assert encode(rows) == [
+        reference(tokenizer, [user("Translate."), assistant("Good day")]),
+        reference(tokenizer, long),
+    ]
+
+
+def test_an_instruction_is_a_pair_for_any_other_model(encode, tokenizer):
+    assert spelled(encode([ALPACA], seq2seq=True)[0], tokenizer) == ("Translate.\n\nGuten Tag", "Good day")
+    tokenizer.chat_template = None
+    dolly = {"instruction": "Translate.", "context": "Guten Tag", "response": "Good day", "category": "language"}
+    for row in (ALPACA, dolly):
+        assert spelled(encode([row])[0], tokenizer) == ("Translate.\n\nGuten Tag\nGood day", "Good day<|end|>")
+
+
+def test_a_column_of_the_prompt_is_named_or_skipped_by_the_user(encode, tokenizer):
+    def source(**columns):
+        examples = encode([ALPACA | {"input": None}, ALPACA], Columns(target="output", **columns))
+        return spelled(examples[1], tokenizer)[0].removesuffix("\nGood day")
+
+    with pytest.raises(DataError, match="line 2: the column 'input' looks like part of the prompt"):
+        source(source="instruction")
+    with pytest.raises(DataError, match="there is no column 'imput'"):
+        source(source="instruction,imput")
+    assert source(source="input, instruction") == "Guten Tag\n\nTranslate."
+    assert source(source="instruction", skipped=("Input",)) == "Translate."
+
+
+def test_the_built_in_template_shows_everything_and_ends_replies_so_that_generation_stops(encode, tokenizer, notes):
+    tokenizer.chat_template = find_template("chatml", tokenizer)
+    text, replies = spelled(encode([{"messages": CHAT, "tools": [ADD]}])[0], tokenizer)
+    call, answer = (
+        f"<tool_call>{json.dumps(FUNCTION)}</tool_call><|end|>\n",
+        "<think>\nHm.\n</think>\n\nThree.<|end|>\n",
+    )
+    assert replies == call + answer
+    assert text + "\n" == (
+        f"<|im_start|>system\nCount.\n\nYou can call these tools:\n<tools>\n{json.dumps(ADD['function'])}\n</tools>"
+        f"<|im_end|>\n<|im_start|>user\n1 + 2?<|im_end|>\n<|im_start|>assistant\n{call}"
+        f'<|im_start|>tool\n{{"sum": 3}}<|im_end|>\n<|im_start|>assistant\n{answer}'
+    )
+    assert notes.lines() == []
+
+
+def test_a_template_comes_from_a_file_or_from_another_model(tokenizer, tmp_path):
+    (tmp_path / "a.jinja").write_bytes("{{ messages }}\r\né".encode("utf-8-sig"))
+    assert find_template(str(tmp_path / "a.jinja"), tokenizer) == "{{ messages }}\né"
+    tokenizer.save_pretrained(tmp_path / "instruct")
+    assert find_template(str(tmp_path / "instruct"), demo.tokenizer()) == tokenizer.chat_template
+
+    demo.tokenizer().save_pretrained(tmp_path / "base")
+    faults = {"base": "has no chat template", "base/tokenizer.json": "not a Jinja template", "b.jinja": "is not a file"}
+    for name, message in faults.items():
+        with pytest.raises(UsageError, match=message):
+            find_template(str(tmp_path / name), tokenizer)

@@ -1,0 +1,202 @@
+"""Data gives the same tokens wherever it lies and however it is packed, and a change to it is always seen."""
+
+import bz2
+import gzip
+import io
+import json
+import lzma
+import os
+import threading
+import zipfile
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+
+import datasets
+import lz4.frame
+import pytest
+import zstandard
+
+from shardwise.train import demo
+from shardwise.train.data.cache import prepare
+from shardwise.train.data.examples import Encoder
+from shardwise.train.data.files import VALIDATION, DataError, Notes, check_paths, find_files
+from shardwise.train.data.readers import read_rows
+from shardwise.train.data.rows import Columns
+from tests.checkpoint.conftest import s3, s3_client, s3_endpoint  # noqa: F401
+
+TOKENIZER = demo.tokenizer()
+
+
+def lines(*texts):
+    return "".join(json.dumps({"text": text}) + "\n" for text in texts).encode()
+
+
+def documents(*names, **how):
+    """The texts that a run would train on."""
+    data = prepare([str(name) for name in names], Columns(), Encoder(TOKENIZER, 1000, False), **how)
+    (example,) = data.examples
+    return TOKENIZER.decode(example["input_ids"]).split(TOKENIZER.eos_token)
+
+
+def write(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+    return folder
+
+
+def zipped(content, names=("a.csv",)):
+    with zipfile.ZipFile(out := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name in ("__MACOSX/._a.csv", *names):
+            archive.writestr(name, content if name in names else b"\0")
+    return out.getvalue()
+
+
+PACKERS = {
+    "gz": gzip.compress,
+    "bz2": bz2.compress,
+    "xz": lzma.compress,
+    "lzma": partial(lzma.compress, format=lzma.FORMAT_ALONE),
+    "lz4": lz4.frame.compress,
+    "ZST": zstandard.compress,
+    "zip": zipped,
+}
+
+
+@pytest.mark.parametrize("suffix", PACKERS)
+def test_a_compressed_file_is_read_whole_or_not_at_all(tmp_path, suffix):
+    def read(content):
+        path = write(tmp_path, {f"a.csv.{suffix}": content}) / f"a.csv.{suffix}"
+        return [row.values[0] for row in read_rows(path, Columns(), Notes())]
+
+    pack, texts = PACKERS[suffix], [f"café {number}" for number in range(500)]
+    content = "\n".join(["text", *texts]).encode()
+    assert read(pack(content)) == texts
+    if suffix not in ("zip", "lzma"):
+        assert read(pack(content[:99]) + pack(content[99:])) == texts
+    for broken in (pack(content)[:-9], content):
+        with pytest.raises(DataError, match=f"a.csv.{suffix}: cannot read it"):
+            read(broken)
+
+
+def test_an_archive_has_the_format_of_its_one_file(tmp_path):
+    write(tmp_path, {"one.zip": zipped(b"id,text\n1,a\n"), "two.zip": zipped(b"text\na\n", ("a.csv", "b.csv"))})
+    assert documents(tmp_path / "one.zip") == ["a"]
+    with pytest.raises(DataError, match="the archive has 2 files"):
+        documents(tmp_path / "two.zip")
+
+
+@pytest.mark.parametrize(
+    ("names", "chosen"),
+    [
+        (["README.md", "a.jsonl.zst", "dataset_infos.json"], ["a.jsonl.zst"]),
+        (["LICENSE.txt", "a.txt", "b/ReadMe_de.md", "readmes.txt"], ["a.txt", "readmes.txt"]),
+        (["a.csv", "a.csv.bz2", "b.csv.bz2", "state.json"], ["a.csv", "b.csv.bz2", "state.json"]),
+        (["README.md", "a.xlsx"], None),
+    ],
+)
+def test_a_folder_never_gives_its_readme_nor_a_file_twice(tmp_path, names, chosen):
+    write(tmp_path, dict.fromkeys(names, b""))
+    if chosen:
+        assert find_files([str(tmp_path)], Notes()) == [tmp_path / name for name in chosen]
+    else:
+        with pytest.raises(DataError, match="the folder has no data files"):
+            find_files([str(tmp_path)], Notes())
+
+
+def table(*texts):
+    return datasets.Dataset.from_dict({"text": list(texts)})
+
+
+def test_a_saved_dataset_gives_the_rows_that_it_loads_with(tmp_path):
+    table("a", "b", "c").save_to_disk(tmp_path / "all/saved", num_shards=2)
+    datasets.load_from_disk(tmp_path / "all/saved").map(lambda row: {"text": "left behind by map"})
+    assert documents(tmp_path / "all/saved") == documents(tmp_path / "all") == ["a", "b", "c"]
+
+
+def test_saved_splits_are_never_mixed(tmp_path):
+    datasets.DatasetDict(train=table("a"), test=table("b")).save_to_disk(folder := tmp_path / "saved")
+    assert documents(folder) == ["a"]
+    assert documents(folder, splits=VALIDATION) == documents(f"{folder}:test") == documents(folder / "test") == ["b"]
+    with pytest.raises(DataError, match=r"name one of its splits.*it has train, test"):
+        documents(f"{folder}:dev")
+
+
+CARD = b"""---
+configs:
+- config_name: small
+  data_files: [{split: train, path: small/train.jsonl}, {split: test, path: small/test.jsonl}]
+- config_name: large
+  data_files: large.jsonl
+---
+"""
+
+
+def test_a_repository_gives_the_config_and_the_split_that_are_named(tmp_path):
+    files = {"small/train.jsonl": lines("a", "b", "c"), "small/test.jsonl": lines("d"), "large.jsonl": lines("e")}
+    folder = write(tmp_path / "repository", {"README.md": CARD, **files})
+    assert documents(f"{folder}:small:train[:2]", f"{folder}:small:test", f"{folder}:large:train") == [*"abde"]
+    assert documents(f"{folder}:large:train") == ["e"]
+    write(folder, {"large.jsonl": lines("f")})
+    assert documents(f"{folder}:large:train") == ["f"]
+    with pytest.raises(DataError, match=r"small:dev: .*Unknown split"):
+        documents(f"{folder}:small:dev")
+
+
+def test_a_name_that_is_no_path_is_taken_for_the_hubs_only_with_a_split(tmp_path):
+    check_paths(["owner/name:train", "owner/name@v1:en:train[:5%]", "s3://bucket/a.csv"])
+    with pytest.raises(DataError, match=r"no such file or folder; .* as in owner/name:train"):
+        check_paths(["owner/name"])
+    assert documents(write(tmp_path, {"12:30.jsonl": lines("a")}) / "12:30.jsonl") == ["a"]
+
+
+def test_a_file_on_a_web_server(tmp_path):
+    served = write(tmp_path / "served", {"a b.jsonl.gz": gzip.compress(lines("a"))})
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=served)) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        try:
+            url = f"http://127.0.0.1:{server.server_port}/a%20b.jsonl.gz"
+            assert documents(url) == ["a"]
+            before = (served / "a b.jsonl.gz").stat()
+            write(served, {"a b.jsonl.gz": gzip.compress(lines("b"))})
+            os.utime(served / "a b.jsonl.gz", ns=(before.st_atime_ns, before.st_mtime_ns))
+            assert documents(url) == ["b"]
+            assert prepare([f"{url}?key=secret"], Columns(), Encoder(TOKENIZER, 9, False)).name == url
+            with pytest.raises(DataError, match=r"jsonl\.gz2: no such file"):
+                documents(f"{url}2?key=secret")
+        finally:
+            server.shutdown()
+
+
+@pytest.mark.slow
+def test_files_and_folders_in_an_object_store(s3, s3_client, tmp_path):  # noqa: F811
+    def put(files):
+        for name, content in files.items():
+            s3_client.put_object(Bucket=s3_client.bucket, Key=f"{s3.rpartition('/')[2]}/{name}", Body=content)
+
+    def copies():
+        return sorted((tmp_path / "cache").rglob("*.jsonl"))
+
+    put(
+        {"data/a.jsonl": lines("a"), "data/b/c.jsonl": lines("c"), "data/README.md": b"Hi", "data2/d.jsonl": lines("d")}
+    )
+    assert documents(f"{s3}/data/") == ["a", "c"]
+    assert documents(f"{s3}/data/a.jsonl") == ["a"]
+    before = [(path, path.stat().st_mtime_ns) for path in copies()]
+    assert documents(f"{s3}/data") == ["a", "c"]
+    assert [(path, path.stat().st_mtime_ns) for path in copies()] == before
+
+    put({"data/a.jsonl": lines("b")})
+    assert documents(f"{s3}/data") == ["b", "c"]
+    assert documents(f"{s3}/data/a.jsonl") == ["b"]
+    datasets.DatasetDict(train=table("e"), test=table("f")).save_to_disk(saved := tmp_path / "saved")
+    put({str(path.relative_to(tmp_path)): path.read_bytes() for path in saved.rglob("*.*")})
+    assert documents(f"{s3}/saved") == ["e"]
+    with pytest.raises(DataError, match="dat: no such file or folder"):
+        documents(f"{s3}/dat")
+
+
+def test_another_encoding_gives_other_tokens(tmp_path):
+    path = write(tmp_path, {"a.txt": "Привет".encode("cp1251")}) / "a.txt"
+    assert documents(path, encoding="cp1251") == ["Привет"]
+    assert documents(path, encoding="latin-1") == ["Ïðèâåò"]
