@@ -3,18 +3,18 @@ import os
 import sys
 import time
 
-from shardwise.train.display import Display, duration
+from shardwise.train.display import Display, Pace, duration
 
 
 def show_steps(monkeypatch, steps=4):
     """Each step takes six seconds."""
     clock = [0.0]
     monkeypatch.setattr(time, "monotonic", lambda: clock[0])
-    display = Display(speaks=True)
+    display, pace = Display(speaks=True), Pace(steps)
     with display.progress(0, steps):
         for step in range(1, steps + 1):
             clock[0] += 6
-            display.step({"step": step, "loss": 1 / step, "tokens": 12_000, "seconds": 6, "memory": 2**29})
+            display.step({"step": step, "loss": 1 / step, "memory": 2**29, **pace.after_step(12_000, 6)})
 
 
 def test_without_a_terminal_progress_is_a_plain_line_now_and_then(monkeypatch, capsys):

@@ -107,7 +107,7 @@ def plain_run(folder, data, epochs):
 
 def test_three_ranks_with_micro_batches_train_as_plain_pytorch_does(command, files, tmp_path):
     """Each epoch ends on a batch of one, which leaves two ranks with nothing."""
-    flags = "--epochs 2 --dropout 0 --optimizer sgd --micro-batch-size 1"
+    flags = "--epochs 2 --dropout 0 --optimizer sgd --micro-batch-size 1 --export-dtype fp32"
     succeed(3, *(command(flags, model=name, output=name) for name in ("llama", "t5")))
     for name in ("llama", "t5"):
         expected, history = plain_run(files[name], files["pairs"], epochs=2)
@@ -244,7 +244,7 @@ def test_a_full_disk_is_named_with_its_folder_on_every_rank(command, tmp_path):
 
 
 def test_validation_keeps_the_best_model_across_restarts(command, files, tmp_path):
-    flags = f"--eval-data {files['dev']} --eval-every 2"
+    flags = f"--eval-data {files['dev']} --eval-every 2 --export-dtype fp32"
     succeed(2, command(f"{flags} --steps 4"), command(f"{flags} --steps 5 --lr 1000"))
     lines, dev = metrics(tmp_path / "run"), read_records(files["dev"])
     validated = {line["step"]: line["eval_loss"] for line in lines if "eval_loss" in line}
@@ -259,7 +259,7 @@ def test_validation_keeps_the_best_model_across_restarts(command, files, tmp_pat
 
 
 def test_lora_exports_the_adapter_or_the_merged_model(command, files, tmp_path):
-    flags = f"--lora --lora-rank 2 --steps 3 --eval-data {files['dev']}"
+    flags = f"--lora --lora-rank 2 --export-dtype fp32 --steps 3 --eval-data {files['dev']}"
     succeed(2, command(flags, output="adapter"), command(f"{flags} --merge", output="merged"))
     last, dev = metrics(tmp_path / "adapter")[-1]["eval_loss"], read_records(files["dev"])
     base, tokenizer = open_model(files["llama"])
@@ -291,7 +291,7 @@ def test_sharding_flags_reach_the_engine_and_leave_the_losses_alone(command, tmp
 
 
 def test_ignored_parameters_keep_their_values(command, files, tmp_path):
-    succeed(2, *(command(f"--ignore LlamaRMSNorm --steps {steps}") for steps in (1, 2)))
+    succeed(2, *(command(f"--ignore LlamaRMSNorm --export-dtype fp32 --steps {steps}") for steps in (1, 2)))
     before, after = (open_model(folder)[0].state_dict() for folder in (files["llama"], tmp_path / "run/model"))
     assert all(torch.equal(before[name], after[name]) == ("norm" in name) for name in before)
 

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from shardwise.train import demo
+from tests.zoo.configs import tiny_config
 
 
 def save_llama(folder, *, seed=0, dtype=torch.float32):
@@ -22,11 +23,25 @@ def save_t5(folder):
     return _save(folder, transformers.T5ForConditionalGeneration, config, 0, torch.float32)
 
 
-def _save(folder, kind, config, seed, dtype):
-    torch.manual_seed(seed)
-    kind(config).to(dtype).save_pretrained(folder)
+def architecture(name, **settings):
+    """A tiny model of any type, for the tokenizer of bytes."""
+    config = tiny_config(name, decoder=False)
+    config.get_text_config().update({"vocab_size": 257, **settings})
+    families = [transformers.AutoModelForCausalLM, transformers.AutoModelForImageTextToText]
+    family = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else families[bool(config.sub_configs)]
+    torch.manual_seed(0)
+    return family.from_config(config)
+
+
+def save(model, folder):
+    model.save_pretrained(folder)
     demo.tokenizer().save_pretrained(folder)
     return str(folder)
+
+
+def _save(folder, kind, config, seed, dtype):
+    torch.manual_seed(seed)
+    return save(kind(config).to(dtype), folder)
 
 
 def save_to_hub_cache(cache, name, branches):

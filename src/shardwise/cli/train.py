@@ -13,7 +13,7 @@ from shardwise.errors import ShardwiseError, UsageError
 from shardwise.train.options import Options
 
 _FLAGS = inspect.signature(Options).parameters
-_EXTRA = ("transformers", "datasets", "peft", "matplotlib", "tensorboard")
+_EXTRA = ("transformers", "datasets", "chardet", "peft", "matplotlib", "tensorboard")
 
 
 def _use_config(context: typer.Context, path: Path | None) -> None:
@@ -75,6 +75,9 @@ def train(
     options = Options(**settings)
     if missing := [name for name in _EXTRA if find_spec(name) is None]:
         raise ShardwiseError(f"training needs {', '.join(missing)}: pip install 'shardwise[train]'")
+    optional = [*(options.report_to or ()), *["bitsandbytes"] * (options.optimizer == "adamw8bit")]
+    if missing := [name for name in optional if find_spec(name) is None]:
+        raise ShardwiseError(f"these flags need {', '.join(missing)}: pip install {' '.join(missing)}")
 
     from shardwise.train.launch import launch
 

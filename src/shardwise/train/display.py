@@ -50,8 +50,7 @@ class Display:
             refresh_per_second=4,
         )
         self._task = self._bar.add_task("", step="")
-        self._recent: deque[tuple[float, float]] = deque(maxlen=20)  # Tokens and seconds of the last steps.
-        self._steps = self._first = 0
+        self._steps = 0
         self._began = 0.0
         self._status = ""
         self._last_line = -math.inf
@@ -82,7 +81,7 @@ class Display:
 
     @contextlib.contextmanager
     def progress(self, done: int, steps: int) -> Iterator[None]:
-        self._first, self._steps = done, steps
+        self._steps, self._began = steps, time.monotonic()
         self._bar.update(self._task, completed=done, total=steps, step=f"step {done}/{steps}")
         with self._bar if self._live and done < steps else contextlib.nullcontext():
             yield
@@ -96,12 +95,7 @@ class Display:
 
     def step(self, line: Mapping[str, float]) -> None:
         step, now = int(line["step"]), time.monotonic()
-        self._recent.append((line["tokens"], line["seconds"]))
-        rate = sum(tokens for tokens, _ in self._recent) / sum(seconds for _, seconds in self._recent)
-        if step == self._first + 1:
-            self._began = now - line["seconds"]
-        # From the time since the first step began, so that the pauses for validating and saving count.
-        left = (now - self._began) / (step - self._first) * (self._steps - step)
+        rate, left = line["tokens_per_second"], line["seconds_left"]
         clock = f"{duration(left)} left" if step < self._steps else f"took {duration(now - self._began)}"
         where = f"step {step:>{len(str(self._steps))}}/{self._steps}"
         self._status = f"loss {line['loss']:.4f}  {rate:,.0f} tokens/s  {line['memory'] / 2**30:.2f} GiB  {clock}"
@@ -110,6 +104,22 @@ class Display:
         elif now - self._last_line >= _SECONDS_BETWEEN_LINES or step == self._steps:
             self._last_line = now
             self.say(f"{where}  {self._status}")
+
+
+class Pace:
+    """Make it just before the first step."""
+
+    def __init__(self, steps: int) -> None:
+        self._steps, self._done, self._began = steps, 0, time.monotonic()
+        self._recent: deque[tuple[float, float]] = deque(maxlen=20)  # Tokens and seconds of the last steps.
+
+    def after_step(self, tokens: float, seconds: float) -> dict[str, float]:
+        self._done += 1
+        self._recent.append((tokens, seconds))
+        rate = sum(tokens for tokens, _ in self._recent) / sum(seconds for _, seconds in self._recent)
+        # From all the time that has passed, so that the pauses for validating and saving count.
+        left = (time.monotonic() - self._began) / self._done * (self._steps - self._done)
+        return {"seconds": round(seconds, 6), "tokens_per_second": round(rate, 1), "seconds_left": round(left, 1)}
 
 
 def duration(seconds: float) -> str:

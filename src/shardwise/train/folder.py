@@ -2,6 +2,7 @@
 
 run.json        what is being trained, so that another run cannot take the folder over
 metrics.jsonl   a line a step
+trackers.json   the run's names at wandb and mlflow
 loss.png  tensorboard/  checkpoints/  best/  model/
 """
 
@@ -9,8 +10,8 @@ import contextlib
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -23,13 +24,20 @@ from shardwise.errors import UsageError
 from shardwise.train import curve
 from shardwise.train.options import flag
 
+# A run goes on as it began. Those of edition 1 pad their batches, have no router loss, plan nothing, and train the
+# text part of a multimodal model by itself.
+EDITION = 2
+
+Chart = Callable[[int, Mapping[str, float]], object]  # takes a step, and values by name
+
 _METRICS = "metrics.jsonl"
 _OURS = (_METRICS, "loss.png", "checkpoints", "best", "model")
 _CHARTED = {
     "loss": "loss/training",
     "eval_loss": "loss/validation",
+    "router_loss": "loss/router",
     **{name: f"optimizer/{name}" for name in ("lr", "grad_norm", "gain")},
-    **{name: f"system/{name}" for name in ("seconds", "memory")},
+    **{name: f"system/{name}" for name in ("seconds", "memory", "tokens_per_second", "seconds_left", "padding")},
 }
 
 
@@ -45,11 +53,18 @@ class Identity:
     format: int = 1
     commit: str | None = None  # of a model on the hub
     deals_by_cost: bool = False  # Dropout depends on which rank gets a row, so a run keeps the way that it began with.
+    edition: int = EDITION
+    fit: dict[str, Any] = field(default_factory=dict)  # what was chosen for the device's memory
+
+    @property
+    def is_current(self) -> bool:
+        return self.edition == EDITION
 
 
 class RunFolder:
     def __init__(self, url: str) -> None:
         self.url = url.rstrip("/") or "/"
+        self.name = self.url.rpartition("/")[2]
         self.store = open_folder(url)
 
     def __truediv__(self, name: str) -> str:
@@ -67,9 +82,9 @@ class RunFolder:
         folder, _, file = (self / name).rpartition("/")
         open_folder(folder or "/").write(file, json.dumps(value, indent=2).encode() + b"\n")
 
-    def began_with_equal_shares(self) -> bool:
+    def saved_identity(self) -> dict[str, Any]:
         saved = self.read_json("run.json")
-        return isinstance(saved, dict) and not saved.get("deals_by_cost")
+        return saved if isinstance(saved, dict) else {}
 
     def check(self, identity: Identity, *, has_checkpoint: bool) -> None:
         """Refuse a folder that holds something other than this run. It only reads, so every rank may call it."""
@@ -92,14 +107,15 @@ class RunFolder:
             self.write_json("run.json", asdict(identity))
             yield
 
-    def add_tokenizer(self, name: str, tokenizer: Any) -> None:
+    def add_files(self, name: str, write: Callable[[Path], None]) -> None:
+        """`write` fills a local folder, whose files go to the one of this name."""
         with TemporaryDirectory() as draft:
-            tokenizer.save_pretrained(draft)
+            write(Path(draft))
             self.store.child(name).upload_folder(Path(draft))
 
 
 def _conflict(saved: Any, identity: Identity, has_checkpoint: bool) -> str | None:
-    if not isinstance(saved, dict) or saved.get("format") != identity.format:
+    if not isinstance(saved, dict) or saved.get("format") != identity.format or identity.edition > EDITION:
         return "a run.json that this version of Shardwise did not write"
     if saved["model_digest"] != identity.model_digest:
         return f"a run of another model ({saved['model']})"
@@ -122,7 +138,7 @@ def _shown(value: Any) -> str:
 class Records:
     """The metrics, TensorBoard events and loss curve, kept by rank 0. A remote folder gets them at each `flush`."""
 
-    def __init__(self, folder: RunFolder, title: str, step: int) -> None:
+    def __init__(self, folder: RunFolder, title: str, step: int, trackers: Sequence[Chart] = ()) -> None:
         """Take the records up after `step`. What they say of later steps was lost with the job that wrote it."""
         self._folder, self._title = folder, title
         self._training: list[tuple[int, float]] = []
@@ -135,6 +151,7 @@ class Records:
         self._metrics = self._stack.enter_context((self._local / _METRICS).open("a", buffering=1))
         events = SummaryWriter(str(self._local / "tensorboard"), purge_step=step + 1 if step else 0, flush_secs=10)
         self._events = self._stack.enter_context(events)
+        self._charts = [self._add_events, *trackers]
 
     def _lines_up_to(self, step: int) -> Iterator[bytes]:
         try:
@@ -157,10 +174,14 @@ class Records:
         self._remember(line)
         # JSON has no infinity, which is the norm of a step that fp16 skips.
         print(json.dumps({name: x if math.isfinite(x) else None for name, x in line.items()}), file=self._metrics)
-        if "initial_eval_loss" in line:
-            self._events.add_scalar(_CHARTED["eval_loss"], line["initial_eval_loss"], 0)
-        for name in _CHARTED.keys() & line.keys():
-            self._events.add_scalar(_CHARTED[name], line[name], line["step"])
+        for chart in self._charts:
+            if "initial_eval_loss" in line:
+                chart(0, {_CHARTED["eval_loss"]: line["initial_eval_loss"]})
+            chart(line["step"], {title: line[name] for name, title in _CHARTED.items() if name in line})
+
+    def _add_events(self, step: int, values: Mapping[str, float]) -> None:
+        for title, value in values.items():
+            self._events.add_scalar(title, value, step)
 
     def flush(self) -> None:
         """Make all so far last. It comes before a checkpoint, so that a resumed run finds a line for every step."""

@@ -2,12 +2,15 @@
 
 import contextlib
 import itertools
+import logging
+import logging
 import math
 import os
 import resource
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import datasets
@@ -19,15 +22,22 @@ from shardwise.checkpoint.stop import StopRequest
 from shardwise.comm.group import RankGroup
 from shardwise.errors import ShardwiseError, UsageError
 from shardwise.train import demo
+from shardwise.train.batches import Share, measured
 from shardwise.train.data.cache import Prepared
-from shardwise.train.data.examples import Batch, collate, tokens_in
-from shardwise.train.display import Display
+from shardwise.train.data.examples import collate, tokens_in
+from shardwise.train.display import Display, Pace
+from shardwise.train.export import export_weights, write_companions
+from shardwise.train.fit import Fit, fit_to_memory
 from shardwise.train.folder import Records
 from shardwise.train.inputs import Inputs, read_inputs
-from shardwise.train.loop import DivergedError, Trainer, build_optimizer, counted, learning_rate
+from shardwise.train.loop import DivergedError, Trainer, learning_rate
+from shardwise.train.method import Method, choose_method
 from shardwise.train.model import build_model
+from shardwise.train.optimizers import build_optimizers
 from shardwise.train.options import Options
 from shardwise.train.overview import show_plan
+from shardwise.train.sharding import shard_arguments
+from shardwise.train.trackers import open_trackers
 
 _BEST = "best/validation.json"
 
@@ -41,9 +51,12 @@ def run(options: Options) -> int:
         with display.showing_warnings():
             inputs = read_inputs(options, display)
             with display.busy("Loading the model"):
-                model = build_model(inputs.blueprint, options)
+                model = build_model(inputs.blueprint, options, with_towers=inputs.identity.is_current)
+                if fit := fit_to_memory(model, inputs, options):
+                    options = fit.applied_to(options)
+                shardwise.shard(model, weights=inputs.blueprint.weights, **shard_arguments(model, options))
             with RankGroup.join(timeout=options.timeout) as group:
-                return _Job(options, inputs, model, group, display).run()
+                return _Job(options, inputs, model, group, display).run(fit)
     except OSError as error:
         raise ShardwiseError(_with_place(error, options)) from error
     except ShardwiseError:
@@ -59,6 +72,8 @@ def _with_place(error: OSError, options: Options) -> str:
 def _quieten_libraries(first: bool) -> None:
     datasets.disable_progress_bars()
     transformers.logging.disable_progress_bar()
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # peft imports it, and it speaks of inference kernels.
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # peft imports it, and it speaks of inference kernels.
     if not first:
         transformers.logging.set_verbosity_error()
 
@@ -67,7 +82,7 @@ class _Job:
     def __init__(self, options: Options, inputs: Inputs, model: Any, group: RankGroup, display: Display) -> None:
         self.options, self.inputs, self.model, self.group, self.display = options, inputs, model, group, display
         self.device = torch.device(shardwise.report(model).device)  # Offloaded parameters are not on it.
-        self.optimizer = build_optimizer(model, options, group.size)
+        self.optimizers = build_optimizers(model, options, group.size)
         self.loader = self._loader(inputs.data, shuffle=True)
         self.records: Records | None = None
         self.stop = StopRequest()
@@ -75,13 +90,19 @@ class _Job:
         self.saved_step = 0
         self.best_loss = math.inf
 
-    def run(self) -> int:
+    def run(self, fit: Fit | None) -> int:
+        options, inputs, ranks = self.options, self.inputs, self.group.size
+        identity = inputs.identity
+        if fit:
+            identity = replace(identity, fit={"precision": fit.precision, "rows": fit.rows, "ranks": ranks})
         with contextlib.ExitStack() as stack:
             self._check_ranks_agree()
-            self._on_first_rank(lambda: stack.enter_context(self.inputs.folder.claimed(self.inputs.identity)))
-            trainer = self._resume()
+            # Before resuming, so that the answers are the same each time that the run starts.
+            method = choose_method(self.model, self.device, inputs, options, fit, ranks)
+            self._on_first_rank(lambda: stack.enter_context(inputs.folder.claimed(identity)))
+            trainer = self._resume(method)
             self._on_first_rank(lambda: self._open_records(stack))
-            show_plan(self.display, self.options, self.inputs, self.model, self.step)
+            show_plan(self.display, options, inputs, method, fit, self.step)
             try:
                 with self.stop, self.display.progress(self.step, self.inputs.steps):
                     signal = self._train(trainer)
@@ -119,7 +140,8 @@ class _Job:
                 raise UsageError(f"{flag} is not the same on rank {odd[0]} as on rank 0; give each host the same files")
 
     def _open_records(self, stack: contextlib.ExitStack) -> None:
-        self.records = Records(self.inputs.folder, self.inputs.identity.model, self.step)
+        trackers = stack.enter_context(open_trackers(self.options, self.inputs.folder))
+        self.records = Records(self.inputs.folder, self.inputs.identity.model, self.step, trackers)
         stack.callback(self.records.close)
 
     def _flush_records(self) -> None:
@@ -132,15 +154,15 @@ class _Job:
             self.options.batch_size,
             shuffle=shuffle,
             seed=self.options.seed,
-            collate=lambda examples: counted(collate(examples, pad=pad or 0)),
+            collate=lambda examples: measured(collate(examples, pad=pad or 0)),
             device=self.device,
             cost=tokens_in if self.inputs.identity.deals_by_cost else None,
         )
 
     def _state(self, loss_scale: float | None) -> dict[str, Any]:
-        return {"model": self.model, "optimizer": self.optimizer, "loader": self.loader, "loss_scale": loss_scale}
+        return {"model": self.model, **self.optimizers, "loader": self.loader, "loss_scale": loss_scale}
 
-    def _resume(self) -> Trainer:
+    def _resume(self, method: Method) -> Trainer:
         state = self._state(loss_scale=None)
         self.step = self.saved_step = self.inputs.checkpoints.resume(state) or 0
         if self.inputs.eval_data and self.step:
@@ -149,7 +171,7 @@ class _Job:
                 self.best_loss = best["loss"]
         fp16 = "fp16" in (self.options.precision, self.options.reduce_precision)
         scaler = torch.amp.GradScaler(self.device.type, state["loss_scale"] or 2.0**16, enabled=fp16)
-        return Trainer(self.model, self.optimizer, scaler, self.group, self.options, self.inputs.blueprint.seq_len)
+        return Trainer(method.score, method.split, self.optimizers.values(), scaler, self.group, self.options.clip)
 
     def _train(self, trainer: Trainer) -> int:
         """Run the remaining steps. Returns the signal that cut them short, or 0."""
@@ -158,13 +180,15 @@ class _Job:
         if self.inputs.eval_data and self.step == 0 and (loss := self._validate(trainer)) is not None:
             line["initial_eval_loss"] = loss
         batches = itertools.chain.from_iterable(itertools.repeat(self.loader))
+        pace = Pace(steps - self.step)
         while self.step < steps:
             began, batch = time.monotonic(), next(batches)
             self.step += 1
             torch.manual_seed(hash((options.seed, self.step, self.group.rank)))
             line = {"step": self.step, **trainer.step(batch, learning_rate(self.step, steps, options)), **line}
             signal, memory = self._largest(self.stop.pending(), _peak_memory(self.device))
-            line |= {"epoch": self.loader.epoch + 1, "seconds": round(time.monotonic() - began, 6), "memory": memory}
+            line |= {"epoch": self.loader.epoch + 1, "memory": memory}
+            line |= pace.after_step(line["input_tokens"], time.monotonic() - began)
             self.display.step(line)
 
             due = self._due(options.eval_every or options.save_every)
@@ -201,18 +225,18 @@ class _Job:
         self.display.say(f"step {self.step}: validation loss {loss:.4f}{', the best so far' * best}")
         if best:
             self.best_loss = loss
-            self._export("best", self.model)
+            self._export("best", merge=False)
             summary = {"step": self.step, "loss": loss, "data_digest": data.digest}
             self._on_first_rank(lambda: self.inputs.folder.write_json(_BEST, summary))
         return loss
 
-    def _until_stopped(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+    def _until_stopped(self, batches: Iterable[Share]) -> Iterator[Share]:
         for batch in batches:
             if self._largest(self.stop.pending())[0]:
                 raise _Stopped
             yield batch
 
-    def _save(self, trainer: Trainer, batch: Batch) -> None:
+    def _save(self, trainer: Trainer, batch: Share) -> None:
         trainer.evaluate([batch])  # The last update may have ruined the weights, and no loss has shown it yet.
         self._flush_records()
         loss_scale = trainer.scaler.get_scale() if trainer.scaler.is_enabled() else None
@@ -225,13 +249,14 @@ class _Job:
         kept = f"the checkpoint of step {self.saved_step} is untouched" if self.saved_step else "nothing was saved"
         return DivergedError(f"at step {self.step} {error}, so the run stopped and {kept}; try a lower --lr")
 
-    def _export(self, name: str, model: Any) -> None:
-        shardwise.export(model, self.inputs.folder / name)
-        self._on_first_rank(lambda: self.inputs.folder.add_tokenizer(name, self.inputs.blueprint.tokenizer))
+    def _export(self, name: str, *, merge: bool) -> None:
+        folder, blueprint, options = self.inputs.folder, self.inputs.blueprint, self.options
+        export_weights(self.model, folder / name, blueprint, options, merge=merge)
+        self._on_first_rank(lambda: folder.add_files(name, lambda draft: write_companions(draft, blueprint, options)))
 
     def _finish(self) -> None:
         with self.display.busy("Exporting the model"):
-            self._export("model", self.model.merge_and_unload() if self.options.merge else self.model)
+            self._export("model", merge=self.options.merge)
         folder = self.inputs.folder
         self.display.fact("Exported", folder / "model")
         if self.best_loss < math.inf:

@@ -1,20 +1,17 @@
 """The training loop. Nothing here knows that the model is sharded: it is the loop that DDP would run."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 from shardwise.adascale import AdaScale
 from shardwise.comm.group import RankGroup
 from shardwise.errors import ShardwiseError
-from shardwise.train.data.examples import IGNORE, Batch
+from shardwise.train.batches import MicroBatch, Share, Splitter
 from shardwise.train.options import Options
-
-_COUNTS = "counts"
+from shardwise.train.scorer import Score, Scorer
 
 
 class DivergedError(ShardwiseError):
@@ -23,78 +20,85 @@ class DivergedError(ShardwiseError):
 
 @dataclass
 class Trainer:
-    model: Any
-    optimizer: torch.optim.Optimizer
+    score: Scorer
+    split: Splitter
+    optimizers: Collection[torch.optim.Optimizer]
     scaler: torch.amp.GradScaler
     group: RankGroup
-    options: Options
-    seq_len: int
+    clip: float
 
-    def step(self, batch: Batch, lr: float) -> dict[str, float]:
+    def step(self, share: Share, lr: float) -> dict[str, float]:
         """One update from this rank's share of a global batch, which may have no rows."""
-        self.model.train()
-        tokens = self._total(_count(batch))
-        loss = torch.zeros((), device=batch["labels"].device)
-        for micro_batch in self._split(batch):
-            part = summed_loss(self.model, micro_batch) / tokens
-            # Gradients are averaged over ranks, and the parts are to be added up.
-            self.scaler.scale(part * self.group.size).backward()
-            loss += part.detach()
+        model, batches = self.score.model.train(), self.split(share)
+        room = sum(batch.inputs["input_ids"].numel() for batch in batches)
+        tokens, input_tokens, slots = self._totals(int(share["predicted"].sum()), int(share["lengths"].sum()), room)
+        losses = self._backward(batches, tokens, share["labels"].device)
 
-        self.scaler.unscale_(self.optimizer)
-        total = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.options.clip or math.inf)
-        share, norm = torch.stack(
-            [loss, total.to(loss, non_blocking=True)]
-        ).tolist()  # The step's one wait for the device.
-        mean = _finite("loss", self._total(share))
+        for optimizer in self.optimizers:
+            self.scaler.unscale_(optimizer)
+        total = torch.nn.utils.clip_grad_norm_(model.parameters(), self.clip or math.inf)
+        # The step's one wait for the device.
+        *parts, norm = torch.cat([losses, total.to(losses, non_blocking=True)[None]]).tolist()
+        loss, router_loss = (_finite("loss", each) for each in self._totals(*parts))
         if not self.scaler.is_enabled():  # The scaler expects overflows, and skips those steps.
             _finite("gradient's norm", norm)
 
-        for group in self.optimizer.param_groups:
-            group["lr"] = lr
-        self.scaler.step(self.optimizer)
-        self.scaler.update()
-        self.optimizer.zero_grad()
-        gain = {"gain": self.optimizer.gain()} if isinstance(self.optimizer, AdaScale) else {}
-        return {"loss": mean, "lr": lr, "grad_norm": norm, "tokens": tokens, **gain}
+        line = {"loss": loss, **({"router_loss": router_loss} if self.score.router else {}), "lr": lr}
+        line |= {"grad_norm": norm, "tokens": tokens, "input_tokens": input_tokens, "padding": 1 - input_tokens / slots}
+        return line | self._update(lr)
 
     @torch.no_grad()
-    def evaluate(self, batches: Iterable[Batch]) -> float:
+    def evaluate(self, shares: Iterable[Share]) -> float:
         """The mean loss over all tokens of all ranks."""
-        self.model.eval()
-        loss, tokens = 0.0, 0
-        for batch in batches:
-            loss += sum(summed_loss(self.model, micro_batch).item() for micro_batch in self._split(batch))
-            tokens += _count(batch)
-        return _finite("loss after the update", self._total(loss) / self._total(tokens))
+        self.score.model.eval()
+        loss, tokens = 0.0, 0.0
+        for batch in (batch for share in shares for batch in self.split(share)):
+            loss += self.score(batch).losses.sum().item()
+            tokens += batch.predicted
+        loss, tokens = self._totals(loss, tokens)
+        return _finite("loss after the update", loss / tokens)
 
-    def _split(self, batch: Batch) -> Iterator[Batch]:
-        rows = len(batch["labels"])
-        # A share of short rows may be larger than an equal one, but takes no more room than that of the longest rows.
-        width = max(batch["input_ids"].shape[1], batch["labels"].shape[1], 1)
-        size = (
-            self.options.micro_batch_size
-            or max(self.seq_len, width) * math.ceil(self.options.batch_size / self.group.size) // width
-        )
-        for start in range(0, rows, size):
-            yield {name: tensor[start : start + size] for name, tensor in batch.items()}
+    def _backward(self, batches: list[MicroBatch], tokens: float, device: torch.device) -> torch.Tensor:
+        """Returns this rank's parts of the loss and of the router's."""
+        losses, router = torch.zeros(2, device=device), self.score.router
+        scores: Iterable[Score] = map(self.score, batches)
+        if router and len(batches) == 1:
+            choices = self._choices(scores := list(scores), device)
+        elif router:  # The first backward needs the last forward's choices, so they are made twice, with one dropout.
+            with torch.no_grad(), torch.random.fork_rng([device] * (device.type != "cpu"), device_type=device.type):
+                choices = self._choices(map(self.score, batches), device)
+        for score in scores:
+            part = score.losses.sum() / tokens
+            losses[0] += part.detach()
+            if router and score.routing:
+                balance = router.loss(score.routing, choices)
+                losses[1] += balance.detach()
+                part = part + router.coefficient * balance
+            # Gradients are averaged over ranks, and the parts are to be added up.
+            self.scaler.scale(part * self.group.size).backward()
+        return losses
 
-    def _total(self, number: float) -> float:
-        total: float = sum(self.group.share("adding up a loss or a count of tokens", number))
-        return total
+    def _choices(self, scores: Iterable[Score], device: torch.device) -> torch.Tensor:
+        """How often each expert is chosen in the whole step."""
+        mine = [score.routing.choices.tolist() for score in scores if score.routing]
+        everyone = self.group.share("adding up the router's choices", mine)
+        return torch.tensor([counts for rank in everyone for counts in rank]).sum(0).to(device)
 
+    def _update(self, lr: float) -> dict[str, float]:
+        line = {}
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = lr
+            self.scaler.step(optimizer)
+            optimizer.zero_grad()
+            if isinstance(optimizer, AdaScale):
+                line["gain"] = optimizer.gain()
+        self.scaler.update()
+        return line
 
-def counted(batch: Batch) -> dict[str, Any]:
-    """Add each row's number of predicted tokens. As a NumPy array it stays on the host, where reading it is free."""
-    return {**batch, _COUNTS: (batch["labels"] != IGNORE).sum(1).numpy()}
-
-
-def summed_loss(model: Any, batch: Batch) -> torch.Tensor:
-    inputs, labels = {name: batch[name] for name in ("input_ids", "attention_mask")}, batch["labels"]
-    if model.config.is_encoder_decoder:
-        inputs["labels"] = labels  # It makes its decoder's input from them. Its own loss is a mean, maybe in 16 bits.
-    logits = model(**inputs, use_cache=False).logits
-    return F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), ignore_index=IGNORE, reduction="sum")
+    def _totals(self, *numbers: float) -> list[float]:
+        everyone = self.group.share("adding up a loss or a count of tokens", numbers)
+        return [sum(column) for column in zip(*everyone, strict=True)]
 
 
 def learning_rate(step: int, steps: int, options: Options) -> float:
@@ -104,32 +108,6 @@ def learning_rate(step: int, steps: int, options: Options) -> float:
     done = (step - 1 - options.warmup_steps) / (steps - options.warmup_steps)
     shapes = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
     return options.peak_lr * shapes[options.schedule]
-
-
-def build_optimizer(model: torch.nn.Module, options: Options, ranks: int) -> torch.optim.Optimizer:
-    optimizer = _stock_optimizer(model, options)
-    if not options.adascale:
-        return optimizer
-    share = math.ceil(options.batch_size / ranks)
-    return AdaScale(optimizer, num_gradients_to_accumulate=math.ceil(share / (options.micro_batch_size or share)))
-
-
-def _stock_optimizer(model: torch.nn.Module, options: Options) -> torch.optim.Optimizer:
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    groups = [
-        {"params": parameters, "weight_decay": decay}
-        for decay, matrices in ((options.weight_decay, True), (0.0, False))
-        if (parameters := [parameter for parameter in trained if (parameter.ndim > 1) == matrices])
-    ]
-    if options.optimizer == "adamw":
-        return torch.optim.AdamW(groups, options.peak_lr, fused=True)
-    if options.optimizer == "sgd":
-        return torch.optim.SGD(groups, options.peak_lr, momentum=0.9)
-    return torch.optim.Adafactor(groups, options.peak_lr)
-
-
-def _count(batch: Batch) -> int:
-    return int(batch[_COUNTS].sum())
 
 
 def _finite(what: str, value: float) -> float:

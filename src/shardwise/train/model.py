@@ -1,4 +1,4 @@
-"""Find a model's config and tokenizer, which is quick, and later build the model itself, sharded."""
+"""Find a model's config and tokenizer, which is quick, and later build the model itself."""
 
 import contextlib
 import os
@@ -13,6 +13,7 @@ import transformers
 import xxhash
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
     MODEL_FOR_MASKED_LM_MAPPING_NAMES,
     MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
 )
@@ -21,8 +22,8 @@ import shardwise
 from shardwise.checkpoint.interop.quantised import check_scheme, scheme_in
 from shardwise.errors import UsageError
 from shardwise.train import demo
+from shardwise.train.head import accept_targets
 from shardwise.train.options import Options
-from shardwise.train.sharding import shard_arguments
 
 _DROPOUT = re.compile(r"dropout(_rate|_prob)?$|pdrop$")
 _SEQ_LEN = 512
@@ -37,10 +38,15 @@ class Blueprint:
     tokenizer: Any
     seq_len: int
     commit: str | None = None  # on the hub. Every file is taken from it, however the branch moves meanwhile.
+    dtype: torch.dtype = torch.float32  # that the weights are stored in
 
     @property
     def seq2seq(self) -> bool:
         return bool(self.config.is_encoder_decoder)
+
+    @property
+    def weights(self) -> str | None:
+        return f"{self.name}@{self.commit}" if self.commit else self.name
 
     def identity(self) -> str:
         """What tells this model from another. A folder is known by samples of its files, so that it may move."""
@@ -69,7 +75,8 @@ def find_model(options: Options) -> Blueprint:
     if options.seq_len and limit and options.seq_len > limit:
         raise UsageError(f"--seq-len is {options.seq_len}, and {name or 'the model'} takes at most {limit} tokens")
     usual = demo.SEQ_LEN if name is None else min(_SEQ_LEN, limit or _SEQ_LEN)
-    return Blueprint(name, config, tokenizer, options.seq_len or usual, commit)
+    dtype = config.dtype or config.get_text_config().dtype or torch.float32
+    return Blueprint(name, config, tokenizer, options.seq_len or usual, commit, dtype)
 
 
 def _commit(name: str, revision: str | None) -> str:
@@ -96,10 +103,18 @@ def _config(name: str, revision: str | None) -> Any:
         usable = kind in MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
     else:  # BERT and its kin load as causal models, but would see the tokens that they are to predict.
         encoder = kind in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
-        usable = kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not encoder
+        usable = (kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not encoder) or _is_multimodal(config)
     if not usable:
         raise UsageError(f"{name} is a {kind} model, not a causal or sequence-to-sequence language model")
     return config
+
+
+def _is_multimodal(config: Any) -> bool:
+    """Whether it is a causal language model with towers for other inputs, and not that language model alone."""
+    names = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    alone = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
+    is_alone = config.architectures == [alone] != [names.get(config.model_type)]
+    return config.model_type in names and not config.is_encoder_decoder and not is_alone
 
 
 def _tokenizer(name: str, commit: str | None) -> Any:
@@ -125,29 +140,47 @@ def _set_dropout(config: Any, rate: float) -> None:
             setattr(config, name, rate)
 
 
-def build_model(blueprint: Blueprint, options: Options) -> Any:
-    """The model, sharded, in fp32. Each rank reads only its own share of the weights."""
+def build_model(blueprint: Blueprint, options: Options, *, with_towers: bool) -> Any:
+    """The model in fp32, without its weights. When it is sharded, each rank reads only its own share of them."""
     torch.manual_seed(options.seed)
     family: Any = transformers.AutoModelForSeq2SeqLM if blueprint.seq2seq else transformers.AutoModelForCausalLM
+    if with_towers and _is_multimodal(blueprint.config):
+        family = transformers.AutoModelForImageTextToText
     with shardwise.deferred_init():
         model = family.from_config(blueprint.config, dtype=torch.float32)
     if blueprint.name is not None:
         with contextlib.suppress(OSError):  # Not every model has one.
             saved = transformers.GenerationConfig.from_pretrained(blueprint.name, revision=blueprint.commit or "main")
             model.generation_config = saved
+    towers = _towers(model) if family is transformers.AutoModelForImageTextToText else []
+    for name in towers:
+        model.get_submodule(name).requires_grad_(False)
     if options.lora:
-        model = _with_adapters(model, blueprint, options)
-    weights = f"{blueprint.name}@{blueprint.commit}" if blueprint.commit else blueprint.name
-    return shardwise.shard(model, weights=weights, **shard_arguments(model, options))
+        model = _with_adapters(model, blueprint, options, towers)
+    accept_targets(model)
+    return model
 
 
-def _with_adapters(model: Any, blueprint: Blueprint, options: Options) -> Any:
+def _towers(model: Any) -> list[str]:
+    """The modules for images and sound, which text never reaches."""
+    config = model.config
+    kinds = tuple(
+        type(part)
+        for name in config.sub_configs
+        if "vision" in name or "audio" in name
+        if (part := getattr(config, name))
+    )
+    return [name for name, module in model.named_modules() if isinstance(getattr(module, "config", None), kinds)]
+
+
+def _with_adapters(model: Any, blueprint: Blueprint, options: Options, towers: list[str]) -> Any:
     config = peft.LoraConfig(
         task_type="SEQ_2_SEQ_LM" if blueprint.seq2seq else "CAUSAL_LM",
         r=options.lora_rank,
         lora_alpha=options.lora_alpha or 2 * options.lora_rank,
         lora_dropout=options.dropout or 0.0,
         target_modules=_lora_targets(model, options.lora_targets) if options.lora_targets else "all-linear",
+        exclude_modules="|".join(rf"{re.escape(name)}\..*" for name in towers) or None,
     )
     try:
         return peft.get_peft_model(model, config)

@@ -40,7 +40,7 @@ class Options:
         "Ranks to start on this host.", "N", min=1, default="one per GPU, else 2")] = None
 
     text_column: Annotated[str | None, _data("Learn all of this column.", "NAME", default="text")] = None
-    source_column: Annotated[str | None, _data("The input of a pair.", "NAME", default="prompt")] = None
+    source_column: Annotated[str | None, _data("The input of a pair, or several.", "NAMES", default="prompt")] = None
     target_column: Annotated[str | None, _data(
         "The output of a pair. The loss is on it alone.", "NAME", default="completion")] = None
     messages_column: Annotated[str | None, _data(
@@ -54,8 +54,9 @@ class Options:
     batch_size: Annotated[int, _training("Sequences in a step, over all ranks together.", "N", min=1)] = 8
     micro_batch_size: Annotated[int | None, _training(
         "Sequences that a rank works on at once. It changes memory, not results.", "N", min=1,
-        default="its whole share")] = None
-    optimizer: Annotated[Literal["adamw", "sgd", "adafactor"], _training("adamw, sgd or adafactor.", "NAME")] = "adamw"
+        default="its whole share, or what fits")] = None
+    optimizer: Annotated[Literal["adamw", "sgd", "adafactor", "muon", "adamw8bit"], _training(
+        "adamw, sgd, adafactor, muon or adamw8bit.", "NAME")] = "adamw"
     lr: Annotated[float | None, _training("The peak learning rate.", "X", min=0, default="5e-5; 2e-4 for LoRA")] = None
     schedule: Annotated[Literal["constant", "cosine", "linear"], _training(
         "The rate after warm-up: constant, cosine or linear.", "NAME")] = "constant"
@@ -92,7 +93,8 @@ class Options:
     ignore: Annotated[str | None, _sharding("Parameters to keep whole on each rank, and frozen.", "NAMES")] = None
     mesh: Annotated[str | None, _sharding(
         "'hybrid' shards within each host. 2x4 keeps 2 copies, each sharded over 4 ranks.", "SHAPE")] = None
-    precision: Annotated[Dtype, _sharding("Compute in fp32, bf16 or fp16. Weights stay in fp32.", "DTYPE")] = "fp32"
+    precision: Annotated[Dtype | None, _sharding(
+        "Compute in fp32, bf16 or fp16. Weights stay in fp32.", "DTYPE", default="fp32, or planned on a GPU")] = None
     reduce_precision: Annotated[Dtype, _sharding("What gradients are summed over ranks in.", "DTYPE")] = "fp32"
     buffer_precision: Annotated[Dtype | None, _sharding(
         "What buffers are kept in.", "DTYPE", default="their own")] = None
@@ -115,8 +117,15 @@ class Options:
         "A Jinja file, a model to take the template from, or 'chatml'.", "FILE", default="the model's")] = None
     encoding: Annotated[str | None, _data(
         "Of the data files, as in cp1251.", "NAME", default="UTF-8, UTF-16, UTF-32 or Windows-1252")] = None
+    skip_columns: Annotated[str | None, _data("Columns to pass over, as in context,tools.", "NAMES")] = None
     preview: Annotated[int | None, _data(
         "Print the first N sequences with the predicted tokens marked, and train nothing.", "N", min=1)] = None
+    router_loss: Annotated[float | None, _training(
+        "The weight of the loss that balances a mixture's experts.", "X", min=0, default="as its config asks")] = None
+    export_dtype: Annotated[Dtype | None, _saving(
+        "What model/ and best/ are stored in: fp32, bf16 or fp16.", "DTYPE", default="the source's")] = None
+    report_to: Annotated[list[str] | None, _saving(
+        "Also send the metrics to wandb or mlflow. Repeat it for both.", "NAME")] = None
     # fmt: on
 
     def __post_init__(self) -> None:
@@ -131,6 +140,14 @@ class Options:
         for names in _EXCLUSIVE:
             if len(given := [flag(name) for name in names if self._given(name)]) > 1:
                 raise UsageError(f"give only one of {' and '.join(given)}")
+        if self.adascale and self.optimizer == "muon":
+            raise UsageError("--adascale cannot scale --optimizer muon, whose steps do not follow the gradient's size")
+        if unknown := [name for name in self.report_to or () if name not in ("wandb", "mlflow")]:
+            raise UsageError(f"--report-to takes wandb or mlflow, not {unknown[0]!r}")
+        try:
+            "".encode(self.encoding or "utf-8")
+        except LookupError:
+            raise UsageError(f"--encoding must be one of Python's, such as cp1251, not {self.encoding!r}") from None
         if not 0 <= self.seed < 2**64:
             raise UsageError("--seed must be at least 0 and less than 2**64")
         if self.mesh is not None and not re.fullmatch(r"hybrid|[1-9]\d*x[1-9]\d*", self.mesh):
@@ -149,6 +166,10 @@ class Options:
         if self.lr is not None:
             return self.lr
         return 1.5e-3 if self.model is None else 2e-4 if self.lora else 5e-5
+
+    def share(self, ranks: int) -> int:
+        """The most sequences that a rank has in a step, if shares are equal."""
+        return math.ceil(self.batch_size / ranks)
 
     def as_flags(self) -> list[str]:
         flags = []

@@ -7,26 +7,35 @@ import torch
 import shardwise
 from shardwise.train.data.cache import Prepared
 from shardwise.train.display import Display
+from shardwise.train.fit import Fit
 from shardwise.train.inputs import Inputs
+from shardwise.train.method import Method
 from shardwise.train.options import Options
 
 
-def show_plan(display: Display, options: Options, inputs: Inputs, model: torch.nn.Module, step: int) -> None:
+def show_plan(display: Display, options: Options, inputs: Inputs, method: Method, fit: Fit | None, step: int) -> None:
+    model = method.score.model
     total = sum(parameter.numel() for parameter in model.parameters())
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     share = f", {trained:,} of them trained" if trained < total else ""
     display.fact("Model", f"{inputs.identity.model}: {total:,} parameters{share}")
-    _show_data(display, "Data", inputs.identity.data, inputs.data)
+    show_data(display, "Data", inputs.identity.data, inputs.data)
     if inputs.eval_data:
-        _show_data(display, "Validation", ", ".join(options.eval_data or ()), inputs.eval_data)
+        show_data(display, "Validation", inputs.eval_data.name, inputs.eval_data)
     display.fact("Training", _training(options, inputs))
+    if router := method.score.router:
+        display.fact("", f"The router's loss is added, with a weight of {router.coefficient:g}.")
+    for note in method.notes:
+        display.fact("", note, "yellow")
     display.fact("Sharding", _sharding(options, model))
+    if fit:
+        display.fact("Memory", fit.summary)
     display.fact("Output", inputs.folder.url + (f", resuming after step {step}" if 0 < step < inputs.steps else ""))
     if step == inputs.steps:
         display.fact("", f"All {step} steps are done. A larger --steps continues the run.")
 
 
-def _show_data(display: Display, title: str, name: str, data: Prepared) -> None:
+def show_data(display: Display, title: str, name: str, data: Prepared) -> None:
     sizes = f"{_counted(len(data.examples), 'sequence')}, {_counted(data.tokens, 'token')} to predict"
     display.fact(title, f"{name}: {sizes}")
     for note in data.notes:
@@ -44,7 +53,7 @@ def _training(options: Options, inputs: Inputs) -> str:
 def _sharding(options: Options, model: torch.nn.Module) -> str:
     report = shardwise.report(model)
     copies = report.world_size // report.shards
-    how = [report.device.partition(":")[0], options.precision]
+    how = [report.device.partition(":")[0], options.precision or "fp32"]
     if report.world_size > 1:
         how.append(report.transport.replace("_", " "))
     return (

@@ -13,7 +13,7 @@ from shardwise.errors import UsageError
 from shardwise.planning.selectors import select_parameters
 from shardwise.train.options import Options
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, None: None}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, None: None}
 
 
 def shard_arguments(model: torch.nn.Module, options: Options) -> dict[str, Any]:
@@ -22,7 +22,7 @@ def shard_arguments(model: torch.nn.Module, options: Options) -> dict[str, Any]:
         "units": options.units and _units(model, options.units),
         "ignore": options.ignore and _frozen(model, options.ignore),
         "mesh": _mesh(options),
-        "precision": _precision(options),
+        "precision": precision_of(options),
         "recompute": options.recompute and _recompute(model, options.recompute),
         "offload": options.offload and _words(options.offload),
         "prefetch": options.prefetch,
@@ -65,11 +65,11 @@ def _recompute(model: torch.nn.Module, text: str) -> bool | float | list[type | 
         return _selector(model, text)
 
 
-def _precision(options: Options) -> shardwise.Precision | None:
-    names = (options.precision, options.reduce_precision, options.buffer_precision)
+def precision_of(options: Options) -> shardwise.Precision | None:
+    names = (options.precision or "fp32", options.reduce_precision, options.buffer_precision)
     if names == ("fp32", "fp32", None):
         return None
-    compute, reduce, buffers = (_DTYPES[name] for name in names)
+    compute, reduce, buffers = (DTYPES[name] for name in names)
     return shardwise.Precision(compute=compute, reduce=reduce, buffers=buffers)
 
 

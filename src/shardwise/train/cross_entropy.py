@@ -1,0 +1,94 @@
+"""The cross-entropy of a linear head, a block of the vocabulary at a time, so that whole logits never exist.
+
+Forward keeps one number a token, the logarithm of the softmax's denominator. Backward computes each block's logits
+again, and writes that block's rows of the weight's gradient once, so nothing is summed in 16 bits.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# Logits in a block. A CPU's allocator reuses small blocks, and an accelerator wants few launches.
+_BLOCK_ON_CPU, _BLOCK = 1 << 21, 1 << 24
+_LEAST_WORDS = 256
+
+
+@dataclass(frozen=True)
+class Squash:
+    """What a model does to its head's output: it multiplies by `scale`, and then bends it to stay within `cap`."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def apply_(self, logits: Tensor) -> Tensor:
+        if self.cap is not None:
+            return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
+        return logits if self.scale == 1 else logits.mul_(self.scale)
+
+    def slope(self, squashed: Tensor) -> Tensor | float:
+        return self.scale if self.cap is None else (squashed / self.cap).square_().sub_(1).mul_(-self.scale)
+
+
+def linear_cross_entropy(
+    hidden: Tensor,  # [tokens, width]
+    weight: Tensor,  # [words, width]
+    bias: Tensor | None,  # [words]
+    labels: Tensor,  # [tokens]
+    squash: Squash,
+) -> Tensor:
+    """Each token's loss, in fp32."""
+    losses: Tensor = _LinearCrossEntropy.apply(hidden, weight, bias, labels, squash)  # type: ignore[no-untyped-call]
+    return losses
+
+
+class _LinearCrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, squash: Squash) -> Any:
+        log_total = hidden.new_full((len(hidden), 1), -math.inf, dtype=torch.float32)
+        wanted = torch.full_like(log_total, math.nan)  # A label that is in no block must not get a loss.
+        for words, logits in _blocks(hidden, weight, bias, squash):
+            column, is_here = _locate(labels, words)
+            wanted = torch.where(is_here, logits.gather(1, column), wanted)
+            log_total = torch.logaddexp(log_total, logits.logsumexp(1, keepdim=True))
+        ctx.save_for_backward(hidden, weight, bias, labels, log_total)
+        ctx.squash = squash
+        return (log_total - wanted).squeeze(1)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> Any:
+        hidden, weight, bias, labels, log_total = ctx.saved_tensors
+        for_hidden = torch.zeros_like(hidden, dtype=torch.float32) if ctx.needs_input_grad[0] else None
+        for_weight = hidden.new_empty(weight.shape) if ctx.needs_input_grad[1] else None
+        for_bias = hidden.new_empty(bias.shape) if ctx.needs_input_grad[2] else None
+        for words, logits in _blocks(hidden, weight, bias, ctx.squash):
+            column, is_here = _locate(labels, words)
+            factor = ctx.squash.slope(logits) * upstream[:, None]
+            errors = logits.sub_(log_total).exp_().scatter_add_(1, column, -is_here.float())
+            errors = errors.mul_(factor).to(hidden.dtype)
+            if for_hidden is not None:
+                for_hidden += errors @ weight[words]
+            if for_weight is not None:
+                torch.mm(errors.T, hidden, out=for_weight[words])
+            if for_bias is not None:
+                for_bias[words] = errors.sum(0)
+        return for_hidden, for_weight, for_bias, None, None
+
+
+def _blocks(hidden: Tensor, weight: Tensor, bias: Tensor | None, squash: Squash) -> Iterator[tuple[slice, Tensor]]:
+    size = max((_BLOCK_ON_CPU if hidden.is_cpu else _BLOCK) // max(len(hidden), 1), _LEAST_WORDS)
+    for start in range(0, len(weight), size):
+        words = slice(start, min(start + size, len(weight)))
+        yield words, squash.apply_(F.linear(hidden, weight[words], None if bias is None else bias[words]).float())
+
+
+def _locate(labels: Tensor, words: slice) -> tuple[Tensor, Tensor]:
+    """Each label's column in a block, and whether it is in the block at all."""
+    offset = labels[:, None] - words.start
+    column = offset.clamp(0, words.stop - words.start - 1)
+    return column, column == offset

@@ -1,0 +1,133 @@
+"""Chooses the precision, the size of a micro-batch and what to recompute, so that the longest batch fits in memory."""
+
+import math
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+import shardwise
+from shardwise.comm import device as devices
+from shardwise.comm.group import RankGroup
+from shardwise.comm.start import settle_on_device, start_process_group
+from shardwise.errors import UsageError
+from shardwise.planning.plan import Plan
+from shardwise.planning.planner import Choice
+from shardwise.planning.sizes import parse_size, show_size
+from shardwise.train.batches import MicroBatch
+from shardwise.train.cross_entropy import Squash
+from shardwise.train.head import plain_head
+from shardwise.train.inputs import Inputs
+from shardwise.train.optimizers import STATE_BYTES
+from shardwise.train.options import Dtype, Options
+from shardwise.train.probe import made_up
+from shardwise.train.scorer import Scorer
+from shardwise.train.sharding import precision_of
+
+_CHOSEN_BY_HAND = ("stage", "units", "ignore", "mesh", "recompute", "offload", "prefetch")
+_USABLE = 0.85  # of the free memory. The rest is for the allocator's gaps, the kernels' workspaces and NCCL.
+_WORTH_A_PASS = 4096  # tokens. Each micro-batch gathers the weights, so recomputing is preferred to smaller ones.
+
+
+@dataclass(frozen=True)
+class Fit:
+    precision: Dtype
+    rows: int  # of the longest length, in a micro-batch
+    stage: int
+    recomputed: float  # as a share of the blocks
+    summary: str
+
+    def applied_to(self, options: Options) -> Options:
+        options = replace(options, precision=self.precision)
+        # The engine follows a stated budget itself, batch by batch.
+        return options if options.memory else replace(options, stage=self.stage, recompute=str(self.recomputed))
+
+
+def fit_to_memory(model: Any, inputs: Inputs, options: Options) -> Fit | None:
+    """Every rank calls this with a model that is not yet sharded, and gets one answer. None leaves it to the flags."""
+    device = devices.choose_device(options.device)
+    has_budget = options.memory is not None or devices.is_accelerator(device)
+    by_hand = any(getattr(options, name) is not None for name in _CHOSEN_BY_HAND)
+    if by_hand or not has_budget or not inputs.identity.is_current:
+        return None
+    start_process_group(device, options.timeout)
+    with RankGroup.join(timeout=options.timeout) as group:
+        device = settle_on_device(group, options.device)
+        mine = parse_size(options.memory) if options.memory else int(_USABLE * devices.free_memory(device))
+        budget, ranks = min(group.share("comparing free memory", mine)), group.size
+    return _Search(model, inputs, options, device, ranks, budget).run()
+
+
+@dataclass
+class _Search:
+    model: Any
+    inputs: Inputs
+    options: Options
+    device: torch.device
+    ranks: int
+    budget: int
+
+    def run(self) -> Fit | None:
+        for precision in self._precisions():
+            *larger, least = self._sizes()
+            for rows in (*larger, least):
+                try:
+                    plan = self._plan(precision, rows)
+                except Exception as error:  # It is the model's own code, run on tensors that have no values.
+                    return self._leanest(precision, least, error)
+                can_halve = rows != least and rows // 2 * self.inputs.longest >= _WORTH_A_PASS
+                if plan.best and not (plan.best.recomputed and can_halve):
+                    return self._fit(precision, rows, plan.best, max(choice.recomputed for choice in plan.choices))
+        way_out = f"It would fit on {plan.ranks_needed} ranks. Or try" if plan.ranks_needed else "Try"
+        raise UsageError(
+            f"nothing fits in {show_size(self.budget)} a rank: in {precision}, with micro-batches of {least} and every "
+            f"block recomputed, it takes {show_size(min(choice.peak_bytes for choice in plan.choices))}. "
+            f"{way_out} --lora, a smaller --seq-len or --offload cpu"
+        )
+
+    def _precisions(self) -> list[Dtype]:
+        """Precision changes the numbers. So a run keeps its own, and fp32 is given up only with a reason."""
+        if settled := self.options.precision or self.inputs.identity.fit.get("precision"):
+            return [settled]
+        if not devices.supports_bfloat16(self.device):
+            return ["fp32", "fp16"]
+        made_for_it = self.inputs.blueprint.dtype == torch.bfloat16 and not self.options.memory
+        return ["bf16"] if made_for_it else ["fp32", "bf16"]
+
+    def _sizes(self) -> Iterator[int]:
+        rows = min(self.options.micro_batch_size or self.options.batch_size, self.options.share(self.ranks))
+        is_free = not (self.options.micro_batch_size or self.options.adascale)  # AdaScale's rate is a micro-batch's.
+        if is_free and (before := self.inputs.identity.fit).get("ranks") == self.ranks:
+            rows = min(rows, before["rows"])  # Other micro-batches would round differently.
+        yield rows
+        while is_free and rows > 1:
+            yield (rows := (rows + 1) // 2)
+
+    def _plan(self, precision: Dtype, rows: int) -> Plan:
+        options, in_blocks = self.options, plain_head(self.model) is not None
+        batch = MicroBatch.padded(made_up([self.inputs.longest] * rows, devices.CPU))
+        score = Scorer(self.model.train(), Squash() if in_blocks else None)
+        return shardwise.plan(
+            self.model,
+            world_size=self.ranks,
+            device=self.device.type,
+            inputs=score.arguments(batch),
+            memory=self.budget,
+            optimizer="adamw" if options.memory else STATE_BYTES[options.optimizer],  # as the engine will assume
+            micro_batches=math.ceil(options.share(self.ranks) / rows),
+            precision=precision_of(replace(options, precision=precision)),
+        )
+
+    def _fit(self, precision: Dtype, rows: int, best: Choice, blocks: int) -> Fit:
+        memory = f"at most {show_size(best.peak_bytes)} of {show_size(self.budget)} a rank"
+        summary = f"{self._describe(precision, rows)}, {best.recomputed} of {blocks} blocks recomputed: {memory}"
+        return Fit(precision, rows, best.stage, best.recomputed / max(blocks, 1), summary)
+
+    def _leanest(self, precision: Dtype, rows: int, error: Exception) -> Fit:
+        warnings.warn(f"this model's memory cannot be predicted, so it takes the least: {error!r}", stacklevel=1)
+        return Fit(precision, rows, 3, 1.0, f"{self._describe(precision, rows)}, every block recomputed")
+
+    def _describe(self, precision: Dtype, rows: int) -> str:
+        return f"{precision}, micro-batches of {rows} x {self.inputs.longest} tokens"

@@ -1,0 +1,112 @@
+"""Finds out which shortcuts leave a model's numbers alone, by trying them on the model itself.
+
+A table of names would go wrong in silence with the next architecture. A probe that fails costs only speed or memory.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from shardwise.comm.memory import is_out_of_memory
+from shardwise.errors import ShardwiseError, UsageError
+from shardwise.train.batches import MicroBatch, measured
+from shardwise.train.cross_entropy import Squash
+from shardwise.train.data.examples import Example, collate
+from shardwise.train.head import plain_head
+from shardwise.train.router import WAY_OUT, Router
+from shardwise.train.scorer import Scorer
+
+_T = TypeVar("_T")
+
+_SHORT = 8  # tokens
+_TINY, _HUGE = 2.0**-12, 2.0**30  # A cap leaves the first alone, and flattens the second.
+
+
+class Probe:
+    def __init__(self, model: Any, device: torch.device, longest: int, *, in_16_bits: bool) -> None:
+        self._model, self._device, self._longest = model.eval(), device, longest
+        self._tolerance = 5e-2 if in_16_bits else 1e-4
+        self._short = min(_SHORT, longest)
+        self._sample = MicroBatch.padded(made_up([self._short, max(self._short - 3, 1)], device))
+
+    def squash(self) -> Squash | None:
+        """What the model does to its head's output, if the loss that is taken in blocks with it is the model's."""
+        return _attempt(self._find_squash)
+
+    def keeps_apart(self, scorer: Scorer, tokens: int) -> bool:
+        """Whether sequences that share a row of so many tokens each get the numbers that they would get alone."""
+        return not self._model.config.is_encoder_decoder and bool(_attempt(lambda: self._keeps_apart(scorer, tokens)))
+
+    def check_router(self, router: Router) -> None:
+        def is_the_models() -> bool:
+            output = Scorer(self._model, None, router).output(self._sample)
+            routing = router.routing(output.router_logits, self._sample.inputs["attention_mask"])
+            return self._agree(router.loss(routing, routing.choices), output.aux_loss)
+
+        if not _attempt(is_the_models):
+            raise UsageError(f"this model's router loss is not the usual load-balancing one; {WAY_OUT}")
+
+    def _find_squash(self) -> Squash | None:
+        if (head := plain_head(self._model)) is None:
+            return None
+        # Ordinary logits may be too small to show a cap, so the head is made to give chosen ones.
+        given = torch.arange(head.out_features, device=self._device) % 129 - 64.0
+        given[:2] = torch.tensor([_TINY, _HUGE])
+        whole = Scorer(self._model, None)
+        with head.register_forward_hook(lambda _, __, output: given.expand(output.shape).clone()):
+            found = whole.output(self._sample).logits[0, 0].float()
+        small, large = found[:2].tolist()
+        scale = small / _TINY
+        squash = Squash(scale, None if math.isclose(large, scale * _HUGE, rel_tol=1e-3) else large)
+        if not torch.allclose(squash.apply_(given), found, rtol=1e-5, atol=0):
+            return None
+        in_blocks = Scorer(self._model, squash)
+        return squash if self._agree(in_blocks(self._sample).losses, whole(self._sample).losses) else None
+
+    def _keeps_apart(self, scorer: Scorer, tokens: int) -> bool:
+        """One sequence comes first in the row and again last, with NaNs between, which show any leak in any dtype."""
+        short, seen = self._short, []
+        rows, rest = divmod(max(tokens - 2 * short, 1), self._longest)
+        between = [self._longest] * rows + [rest] * (rest > 0)
+        batch = MicroBatch.end_to_end(made_up([short, *between, 1, short], self._device))
+
+        def poison(module: Any, args: Any, embeddings: Tensor) -> None:
+            embeddings[:, short:-short] = math.nan
+
+        head = self._model.get_output_embeddings()
+        with head.register_forward_pre_hook(lambda _, args: seen.append(args[0][0]), prepend=True):
+            scorer(self._sample)
+            with self._model.get_input_embeddings().register_forward_hook(poison):
+                scorer(batch)
+        alone, together = seen
+        is_poisoned = bool(together[short].isnan().any())
+        return is_poisoned and self._agree(together[:short], alone) and self._agree(together[-short:], alone)
+
+    def _agree(self, found: Tensor, expected: Tensor) -> bool:
+        difference = (found.float() - expected.float()).norm()
+        return found.shape == expected.shape and bool(difference <= self._tolerance * expected.float().norm())
+
+
+def made_up(lengths: list[int], device: torch.device) -> dict[str, Any]:
+    """A share with rows of these lengths, in which every token is predicted. Rows of one length are equal."""
+
+    def example(length: int) -> Example:
+        tokens = [5 + index % 11 for index in range(length + 1)]  # Any vocabulary has them.
+        return {"input_ids": tokens[:-1], "labels": tokens[1:]}
+
+    share = measured(collate(list(map(example, lengths)), pad=0))
+    return {name: value.to(device) if isinstance(value, Tensor) else value for name, value in share.items()}
+
+
+@torch.no_grad()
+def _attempt(trial: Callable[[], _T]) -> _T | None:
+    """A model that raises when it is called in an unusual way has given its answer."""
+    try:
+        return trial()
+    except Exception as error:
+        if isinstance(error, ShardwiseError) or is_out_of_memory(error):
+            raise
+        return None

@@ -1,0 +1,51 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from shardwise.planning.phantom import Meter
+from shardwise.train import cross_entropy
+from shardwise.train.cross_entropy import Squash, linear_cross_entropy
+
+
+def with_gradients(loss, *leaves):
+    leaves = [None if leaf is None else leaf.detach().requires_grad_() for leaf in leaves]
+    losses = loss(*leaves)
+    (losses * torch.linspace(-1, 2, len(losses))).sum().backward()
+    return [losses, *(leaf.grad for leaf in leaves if leaf is not None)]
+
+
+@pytest.mark.parametrize("squash", [Squash(), Squash(0.25), Squash(1.0, 5.0), Squash(3.0, 30.0)])
+@pytest.mark.parametrize(
+    ("tokens", "has_bias", "dtype"),
+    [(40, True, torch.float32), (40, False, torch.bfloat16), (0, True, torch.float32)],
+)
+def test_losses_and_gradients_are_those_of_whole_logits(squash, tokens, has_bias, dtype, monkeypatch):
+    monkeypatch.setattr(cross_entropy, "_BLOCK_ON_CPU", 1)  # Blocks of 256, 256 and 88 words.
+    torch.manual_seed(0)
+    labels = torch.cat([torch.tensor([0, 255, 256, 599]), torch.randint(600, (36,))])[:tokens]
+    leaves = torch.randn(tokens, 8).to(dtype), torch.randn(600, 8).to(dtype), torch.randn(600) if has_bias else None
+
+    def whole(hidden, weight, bias):
+        logits = F.linear(hidden, weight, bias).float() * squash.scale
+        return F.cross_entropy(
+            squash.cap * (logits / squash.cap).tanh() if squash.cap else logits, labels, reduction="none"
+        )
+
+    found = with_gradients(lambda *leaves: linear_cross_entropy(*leaves, labels, squash), *leaves)
+    tolerance = {"atol": 2e-5, "rtol": 1e-5} if dtype == torch.float32 else {"atol": 2**-4, "rtol": 2**-6}
+    torch.testing.assert_close(found, with_gradients(whole, *leaves), **tolerance)
+
+
+def test_a_label_outside_the_vocabulary_gets_no_number():
+    losses = linear_cross_entropy(torch.ones(2, 4), torch.ones(9, 4), None, torch.tensor([8, 9]), Squash())
+    assert losses.isnan().tolist() == [False, True]
+
+
+def test_memory_does_not_grow_with_the_vocabulary():
+    def peak(words):
+        hidden, weight = torch.randn(1024, 4, requires_grad=True), torch.randn(words, 4)
+        with Meter({}) as meter:
+            linear_cross_entropy(hidden, weight, None, torch.arange(1024), Squash(2.0, 30.0)).sum().backward()
+        return meter.peak
+
+    assert peak(24_576) == peak(6_144) > 0

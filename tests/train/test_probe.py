@@ -1,0 +1,116 @@
+"""What the probes choose for each kind of model gives the numbers of that model, run on one sequence at a time."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from shardwise.errors import UsageError
+from shardwise.train.batches import Splitter, measured
+from shardwise.train.data.examples import IGNORE, collate
+from shardwise.train.head import accept_targets
+from shardwise.train.probe import Probe
+from shardwise.train.router import find_router
+from shardwise.train.scorer import Scorer
+from tests.train import tiny
+
+CPU, LONGEST = torch.device("cpu"), 20
+slow = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """Threads cost these small operators more than they save."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
+def examples(*lengths):
+    rows = [torch.randint(5, 100, (length + 1,)).tolist() for length in lengths]
+    return [{"input_ids": row[:-1], "labels": [IGNORE] * (len(row) // 3) + row[len(row) // 3 + 1 :]} for row in rows]
+
+
+def probed(model, *, in_16_bits=False):
+    accept_targets(model)
+    probe = Probe(model, CPU, LONGEST, in_16_bits=in_16_bits)
+    score = Scorer(model, probe.squash())
+    return score, probe.keeps_apart(score, 4 * LONGEST)
+
+
+def alone(model, example):
+    inputs, labels = torch.tensor([example["input_ids"]]), torch.tensor([example["labels"]])
+    logits = model(inputs, use_cache=False, **({"labels": labels} if model.config.is_encoder_decoder else {})).logits
+    return F.cross_entropy(logits[0], labels[0], reduction="none")[labels[0] != IGNORE]
+
+
+def with_gradients(losses, model):
+    return losses, torch.autograd.grad(losses.mean(), list(model.parameters()), materialize_grads=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "in_blocks", "packs"),
+    [
+        ("mistral", {}, True, True),  # Its window is shorter than the sequences.
+        ("gpt2", {}, True, True),  # learned positions
+        ("granite", {"logits_scaling": 0.3}, True, True),
+        ("gemma2", {"final_logit_softcapping": 0.5}, True, False),  # attention of its own
+        ("roberta", {"is_decoder": True}, True, False),  # Its positions start at 2.
+        ("lfm2", {"layer_types": ["conv", "full_attention"] * 2}, True, False),
+        ("t5", {}, True, False),
+        pytest.param("cohere", {}, True, True, marks=slow),
+        pytest.param("mixtral", {}, True, True, marks=slow),
+        pytest.param("mamba", {}, True, False, marks=slow),
+        pytest.param("qwen3_5", {}, True, False, marks=slow),
+        pytest.param("llama4_text", {"attention_chunk_size": 6}, True, True, marks=slow),
+        # Far along a row, its queries are scaled by their place in the row, whatever their positions are.
+        pytest.param("llama4_text", {"floor_scale": 60, "attn_scale": 9.0}, True, False, marks=slow),
+        pytest.param("m2m_100", {}, False, False, marks=slow),
+    ],
+)
+def test_the_shortcuts_that_are_taken_change_no_loss_or_gradient(name, settings, in_blocks, packs):
+    model = tiny.architecture(name, **settings)
+    score, keeps_apart = probed(model)
+    assert (score.squash is not None, keeps_apart) == (in_blocks, packs)
+    rows = examples(LONGEST, 1, 13, 7, 13)
+    batches = Splitter("end_to_end" if packs else "trimmed", None, 40)(measured(collate(rows, pad=0)))
+    found = torch.cat([score(batch).losses for batch in batches])
+    expected = torch.cat([alone(model, row) for row in rows])
+    torch.testing.assert_close(with_gradients(found, model), with_gradients(expected, model), atol=2e-5, rtol=1e-4)
+
+
+def test_a_slight_leak_is_found_in_16_bits_too():
+    leaky, sound = tiny.architecture("lfm2", layer_types=["conv", "full_attention"] * 2), tiny.architecture("llama")
+    leaky.model.layers[0].conv.out_proj.weight.data *= 1e-6
+    assert [probed(model.bfloat16(), in_16_bits=True)[1] for model in (leaky, sound)] == [False, True]
+
+
+def test_logits_that_are_changed_in_another_way_are_kept_whole():
+    model = tiny.architecture("llama")
+    model.register_forward_hook(lambda _, __, output: output.__setitem__("logits", output.logits.clamp(max=40)))
+    assert probed(model)[0].squash is None
+
+
+def test_a_router_loss_of_another_kind_is_refused():
+    model = tiny.architecture("mixtral", output_router_logits=True)
+    probe, router = Probe(model, CPU, LONGEST, in_16_bits=False), find_router(model, None)
+    probe.check_router(router)
+    model.register_forward_hook(lambda _, __, output: output.__setitem__("aux_loss", output.aux_loss / 2))
+    with pytest.raises(UsageError, match="not the usual load-balancing one; --router-loss 0"):
+        probe.check_router(router)
+    assert find_router(model, 0) is find_router(tiny.architecture("mixtral"), None) is None
+
+
+@pytest.mark.parametrize(
+    ("splitter", "shapes"),
+    [
+        (Splitter("end_to_end", None, 12), [(1, 12), (2, 4)]),
+        (Splitter("end_to_end", 3, 1), [(1, 12), (2, 4)]),
+        (Splitter("trimmed", None, 12), [(2, 6), (2, 4), (1, 4)]),
+        (Splitter("padded", None, 1), [(1, 6)] * 5),
+    ],
+)
+def test_a_micro_batch_keeps_to_its_rows_or_its_tokens(splitter, shapes):
+    share = measured(collate(examples(6, 3, 3, 4, 4), pad=0))
+    assert [batch.inputs["input_ids"].shape for batch in splitter(share)] == shapes
+    assert splitter({name: column[:0] for name, column in share.items()}) == []
