@@ -3,6 +3,7 @@
 import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -96,14 +97,16 @@ def stream_to_vllm(trainer: Any) -> None:
         raise UnsupportedError(f"{type(trainer).__name__} would send shards to vLLM. Set use_vllm=False")
 
 
-class _Streamed:
+class _Streamed(nn.Module):
     """Stands for the model in TRL's `VLLMGeneration`, which sends what `named_parameters` gives."""
 
     def __init__(self, model: Any, device: torch.device) -> None:
-        self._model, self._device, self.config = model, device, model.config
+        super().__init__()
+        self.config, self._device = model.config, device
+        self._stream = partial(stream_weights, model, merge_lora=True)
 
-    def named_parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
-        return ((name, tensor.to(self._device)) for name, tensor in stream_weights(self._model, merge_lora=True))
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Any]]:
+        return ((name, tensor.to(self._device)) for name, tensor in self._stream())
 
 
 def _name_of(model: nn.Module) -> str:

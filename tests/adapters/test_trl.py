@@ -1,0 +1,286 @@
+"""TRL's trainers with the mixin on two ranks, against the stock ones.
+
+The reference is one process, or DDP where a trainer samples or its loss depends on how a batch is split.
+"""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from types import SimpleNamespace
+from unittest import mock
+
+import datasets
+import peft
+import pytest
+import tokenizers
+import torch
+import torch.distributed as dist
+import transformers
+import trl
+from accelerate.state import AcceleratorState
+from safetensors.torch import load_file
+from torch.testing import assert_close
+
+import shardwise
+from shardwise.errors import UnsupportedError, UsageError
+from shardwise.transformers import ShardwiseTrainerMixin
+from tests.ranks import run_ranks
+
+TOLERANCE = {"rtol": 1e-4, "atol": 1e-5}
+WORDS = ["<pad>", "<end>", *"abcdefgh"]
+PROMPTS = [" ".join(WORDS[2 + (row + place) % 8] for place in range(2 + row % 3)) for row in range(12)]
+GOOD, BAD = [" a" * (1 + row % 4) for row in range(12)], [" b c" * (1 + row % 3) for row in range(12)]
+COLUMNS = {
+    "SFT": {"completion": GOOD},
+    "DPO": {"chosen": GOOD, "rejected": BAD},
+    "Reward": {"chosen": GOOD, "rejected": BAD},
+    "KTO": {"completion": GOOD[:6] + BAD[:6], "label": [True] * 6 + [False] * 6},
+}
+SAMPLING = {"num_generations": 2, "max_completion_length": 6, "beta": 0.1}
+
+
+def write_models(folder):
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: n for n, word in enumerate(WORDS)}, "<pad>"))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", eos_token="<end>")
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
+    tokens = {"vocab_size": len(WORDS), "pad_token_id": 0, "eos_token_id": 1, "bos_token_id": None}
+    for seed, name in enumerate(["base", "tuned", "judge"]):
+        torch.manual_seed(seed)
+        config = transformers.LlamaConfig(**sizes, **tokens, initializer_range=0.2, tie_word_embeddings=True)
+        config.num_labels = 1
+        kind = transformers.LlamaForSequenceClassification if name == "judge" else transformers.LlamaForCausalLM
+        kind(config).save_pretrained(folder / name)
+        tokenizer.save_pretrained(folder / name)
+
+
+def loaded(name):
+    return transformers.AutoModelForCausalLM.from_pretrained(name)
+
+
+def deferred(name):
+    config = transformers.AutoConfig.from_pretrained(name)
+    with shardwise.deferred_init():
+        return transformers.AutoModelForCausalLM.from_config(config)
+
+
+def lora(**options):
+    return peft.LoraConfig(r=2, target_modules="all-linear", **options)
+
+
+def with_adapter():
+    torch.manual_seed(0)
+    return peft.get_peft_model(loaded("base"), lora(init_lora_weights=False))
+
+
+def count_of_a(completions, **_):
+    return [text.count("a") + len(text) / 10 for text in completions]
+
+
+@dataclass
+class Run:
+    kind: str
+    settings: dict = field(default_factory=dict)
+    arguments: Callable[[], dict] = dict
+    when_sharded: Callable[[], dict] = dict  # what takes the place of some arguments
+
+    @property
+    def reference_ranks(self):
+        return 1 if self.kind in ("SFT", "DPO", "Reward") else 2
+
+    def trainer(self, sharded):
+        AcceleratorState._reset_state()
+        kind = getattr(trl, f"{self.kind}Trainer")
+        if sharded:
+            kind = type("Sharding", (ShardwiseTrainerMixin, kind), {})
+        settings = {"per_device_train_batch_size": 4 // dist.get_world_size(), "gradient_accumulation_steps": 2}
+        settings |= {"max_steps": 3, "logging_steps": 1, "optim": "sgd", "learning_rate": 0.1, "save_strategy": "no"}
+        settings |= {"use_cpu": True, "bf16": False, "disable_tqdm": True, **self.settings}
+        folder = f"runs/{dist.get_world_size()}-{sharded}"
+        config = getattr(trl, f"{self.kind}Config")(folder, **settings)
+        # TRL's ranks share what they precompute through the data set's folder.
+        rows = datasets.Dataset.from_dict({"prompt": PROMPTS, **COLUMNS.get(self.kind, {})})
+        if dist.get_rank() == 0 and not os.path.exists(f"{folder}/{self.kind}"):
+            rows.save_to_disk(f"{folder}/{self.kind}")
+        dist.barrier()
+        arguments = {"model": "base", **self.arguments(), **(self.when_sharded() if sharded else {})}
+        return kind(args=config, train_dataset=datasets.load_from_disk(f"{folder}/{self.kind}"), **arguments)
+
+    def outcome(self, sharded):
+        trainer = self.trainer(sharded)
+        models = {"model": trainer.model, "reference": getattr(trainer, "ref_model", None)}
+        models |= dict(enumerate(getattr(trainer, "reward_funcs", []))) | getattr(trainer, "teacher_models", {})
+        models = {name: model for name, model in models.items() if isinstance(model, torch.nn.Module)}
+        before = shardwise.full_state_dict(trainer.model)
+        trainer.train()
+        result = {name: shardwise.full_state_dict(model) for name, model in models.items()}
+        assert any(not torch.equal(before[name], value) for name, value in result["model"].items())
+        for model in models.values():
+            assert all(isinstance(p, shardwise.ShardedTensor) == sharded for p in model.parameters())
+        return result | {"logs": [[line["loss"], line["grad_norm"]] for line in trainer.state.log_history[:-1]]}
+
+
+def from_tuned():
+    """The config is another model's, which TRL would take for the reference."""
+    return {"model": deferred("base"), "weights": "tuned"}
+
+
+def rewarded(**more):
+    return lambda: {"reward_funcs": [count_of_a, "judge"], **more}
+
+
+PRECOMPUTE, SYNC = {"precompute_ref_log_probs": True}, {"sync_ref_model": True, "ref_model_sync_steps": 1}
+TUNED = partial(dict, model="tuned")
+QUICK = {
+    "DPO, precomputed": Run("DPO", PRECOMPUTE, TUNED, from_tuned),
+    "GRPO": Run("GRPO", SAMPLING | SYNC, rewarded(model="tuned"), lambda: from_tuned() | {"transport": "network"}),
+}
+SLOW = {
+    "SFT": Run("SFT"),
+    "SFT, packed, LoRA": Run(
+        "SFT",
+        {"packing": True, "packing_strategy": "wrapped", "max_length": 4},
+        lambda: {"peft_config": lora(), "model": "tuned"},
+        from_tuned,
+    ),
+    "DPO": Run("DPO", {}, TUNED, from_tuned),
+    "DPO, precomputed from other weights": Run("DPO", PRECOMPUTE, dict, lambda: from_tuned() | {"weights": "base"}),
+    "DPO, sharded first": Run("DPO", {}, TUNED, lambda: {"model": shardwise.shard(deferred("base"), weights="tuned")}),
+    "DPO, own reference": Run(
+        "DPO", SYNC, lambda: {"ref_model": loaded("tuned")}, lambda: {"ref_model": deferred("tuned"), "stage": 2}
+    ),
+    "DPO, DoRA": Run("DPO", {}, lambda: {"peft_config": lora(use_dora=True), "model": "tuned"}, from_tuned),
+    "DPO, against its own adapter": Run("DPO", {}, lambda: {"model": with_adapter()}),
+    "reward": Run("Reward"),
+    "reward, LoRA": Run("Reward", {}, lambda: {"peft_config": lora(task_type="SEQ_CLS")}),
+    "KTO": Run("KTO", SYNC, TUNED, from_tuned),
+    "KTO, precomputed": Run("KTO", PRECOMPUTE, TUNED, from_tuned),
+    "GRPO, LoRA": Run("GRPO", SAMPLING | {"num_iterations": 2}, lambda: rewarded(peft_config=lora())()),
+    "GRPO, head in fp32": Run("GRPO", SAMPLING | {"cast_lm_head_to_fp32": True}, rewarded(), lambda: {"memory": "1GB"}),
+    "RLOO": Run("RLOO", SAMPLING, rewarded()),
+    "distillation": Run("Distillation", {"max_completion_length": 6}, lambda: {"teacher_model": "tuned"}),
+}
+
+
+@pytest.fixture(scope="module")
+def on_ranks(tmp_path_factory):
+    write_models(folder := tmp_path_factory.mktemp("trl"))
+
+    def run(job, world):
+        def in_folder(rank):
+            os.chdir(folder)
+            return job()
+
+        return run_ranks(in_folder, world, seconds=400)
+
+    return run
+
+
+def outcomes(on_ranks, runs):
+    def of(sharded, world=None):
+        return {name: run.outcome(sharded) for name, run in runs.items() if world in (None, run.reference_ranks)}
+
+    (alone,), both = on_ranks(lambda: of(False, 1), 1), on_ranks(lambda: (of(True), of(False, 2)), 2)
+    return [(sharded, alone | under_ddp) for sharded, under_ddp in both]
+
+
+@pytest.fixture(scope="module")
+def quick(on_ranks):
+    return outcomes(on_ranks, QUICK)
+
+
+@pytest.fixture(scope="module")
+def slow(on_ranks):
+    return outcomes(on_ranks, SLOW)
+
+
+@pytest.mark.parametrize("name", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)])
+def test_losses_and_every_models_weights_are_the_stock_trainers(request, name):
+    for sharded, stock in request.getfixturevalue("quick" if name in QUICK else "slow"):
+        assert_close(sharded[name], stock[name], **TOLERANCE)
+
+
+class Receiver:
+    """Stands for vLLM, as a server's client and as an engine in this process, and records what it is sent."""
+
+    def __init__(self, **_):
+        self.updates, self.pending = [], {}
+        self.llm_engine = self.model_executor = self.driver_worker = self.model_runner = self.model = self
+
+    def load_weights(self, weights):
+        for name, tensor in weights:
+            assert type(tensor) is torch.Tensor
+            self.pending[name] = tensor.clone()
+
+    def update_named_params(self, announced, weights):
+        self.load_weights(weights)
+        assert announced == [(name, "float32", list(tensor.shape)) for name, tensor in self.pending.items()]
+
+    def reset_prefix_cache(self):
+        self.updates.append(self.pending)
+        self.pending = {}
+
+    def init_communicator(self, device):
+        pass
+
+    def generate(self, prompts, n, **_):
+        tokens = [[2 + index % 2] * (1 + index % 3) for index in range(len(prompts) * n)]
+        logprobs = [[[-1.0]] * len(each) for each in tokens]
+        return {"prompt_ids": prompts, "completion_ids": tokens, "logprobs": logprobs}
+
+
+@pytest.mark.slow
+def test_trls_syncing_code_sends_vllm_what_it_would_under_ddp(on_ranks):
+    def sent(sharded, mode, **more):
+        settings = SAMPLING | {"use_vllm": True, "vllm_mode": mode, "vllm_importance_sampling_correction": False}
+        trainer = Run("GRPO", settings, rewarded(**more), lambda: {"transport": "network"}).trainer(sharded)
+        generation = trainer.vllm_generation
+        if mode == "colocate":
+            generation.sync_weights()
+            return generation.llm.updates
+        trainer.train()
+        return getattr(generation, "vllm_client", SimpleNamespace(updates=[])).updates
+
+    def job():
+        parts = {"is_vllm_available": lambda **_: True, "VLLMClient": Receiver, "LLM": Receiver}
+        with mock.patch.multiple("trl.generation.vllm_generation", create=True, **parts):
+            return [
+                [sent(sharded, "server"), sent(sharded, "server", peft_config=lora()), sent(sharded, "colocate")]
+                for sharded in (True, False)
+            ]
+
+    first, second = on_ranks(job, 2)
+    assert [[len(updates) for updates in each[0]] for each in (first, second)] == [[3, 3, 1], [0, 0, 1]]
+    assert_close([first[0], second[0]], [first[1], second[1]], **TOLERANCE)
+
+
+@pytest.mark.slow
+def test_precision_sampling_resuming_and_refusals(on_ranks):
+    def job():
+        trainer = Run("DPO", {"bf16": True, "max_steps": 1}).trainer(sharded=True)
+        trainer.train()
+        assert trainer.state.log_history[0]["loss"] == pytest.approx(torch.tensor(2.0).log().item(), abs=1e-6)
+
+        def gathered_bytes(length):
+            settings = SAMPLING | {"max_completion_length": length, "generation_kwargs": {"min_new_tokens": length}}
+            trainer = Run("GRPO", settings, rewarded(transport="network")).trainer(sharded=True)
+            trainer.train()
+            return next(trainer.model.parameters())._slot.sharding.traffic["gathered"]
+
+        assert gathered_bytes(12) == gathered_bytes(3)
+
+        saving = Run("DPO", {"save_strategy": "steps", "save_steps": 2, "optim": "adamw_torch"})
+        (unbroken := saving.trainer(sharded=True)).train()
+        unbroken.save_model("saved")
+        (resumed := saving.trainer(sharded=True)).train(f"{unbroken.args.output_dir}/checkpoint-2")
+        assert_close(dict(shardwise.stream_weights(resumed.model)), load_file("saved/model.safetensors"))
+
+        with pytest.raises(UsageError, match="ref_model is sharded in another precision"):
+            Run("DPO", {"bf16": True}, lambda: {"ref_model": shardwise.shard(loaded("base"))}).trainer(sharded=True)
+        with pytest.raises(UsageError, match="not clear which weights"):
+            Run("DPO", {}, lambda: {"ref_model": deferred("base")}, from_tuned).trainer(sharded=True)
+        with pytest.raises(UnsupportedError, match="asynchronous trainers"):
+            type("Sharding", (ShardwiseTrainerMixin, trl.AsyncGRPOTrainer), {})("base")
+
+    on_ranks(job, 2)

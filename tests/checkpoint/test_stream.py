@@ -1,0 +1,175 @@
+"""`stream_weights` on several ranks, against the files that `save_pretrained` writes in one process."""
+
+import peft
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from safetensors.torch import load_file
+from torch.testing import assert_close
+
+import shardwise
+from shardwise.errors import UnsupportedError, UsageError
+from tests.checkpoint.test_export import SMALL, TOKENS, llama, mixtral, t5
+from tests.ranks import run_ranks
+
+EXACTLY = {"rtol": 0, "atol": 0}
+
+
+def untied():
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**SMALL | {"num_hidden_layers": 4})).eval()
+
+
+def adapted(build, kind=peft.LoraConfig, **options):
+    def built():
+        model = peft.get_peft_model(build(), kind(**options))
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                parameter.data += torch.randn_like(parameter) / 10
+        return model.eval()
+
+    return built
+
+
+def two_adapters():
+    model = adapted(llama, r=2)()
+    model.add_adapter("other", peft.LoraConfig(r=3, init_lora_weights=False))
+    model.set_adapter("other")
+    return model
+
+
+ADAPTED = {
+    "lora": adapted(llama, r=2, target_modules="all-linear"),
+    "dora": adapted(llama, r=2, use_dora=True),
+    "embeddings and head": adapted(untied, r=2, target_modules=["embed_tokens"], modules_to_save=["lm_head"]),
+    "a copy of a tied head": adapted(llama, r=2, modules_to_save=["lm_head"]),
+    "some tokens": adapted(untied, r=2, trainable_token_indices=[1, 2]),
+    "experts": adapted(mixtral, r=2, target_modules=[], target_parameters=["gate_up_proj", "down_proj"]),
+    "ia3": adapted(llama, peft.IA3Config),
+    "two adapters": two_adapters,
+}
+MODELS = {"tied": llama, "t5": t5, "mixtral": mixtral}
+
+
+def made(build):
+    torch.manual_seed(0)
+    return build()
+
+
+def saved(model, folder, file="model.safetensors"):
+    model.save_pretrained(folder)
+    return load_file(folder / file)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("stream")
+
+
+@pytest.fixture(scope="module")
+def streamed(folder):
+    def job(rank):
+        results = {}
+        for name, build in (MODELS | ADAPTED).items():
+            model = shardwise.shard(made(build), transport="network", precision="bf16")
+            results[name] = dict(shardwise.stream_weights(model))
+            if name in ADAPTED:
+                results[name, "merged"] = dict(shardwise.stream_weights(model, merge_lora=True))
+                shardwise.export(model, folder / name, merge_lora=True)
+                results[name, "after"] = shardwise.full_state_dict(model)
+                assert not any(getattr(module, "merged", False) for module in model.modules())
+        results["fp16"] = dict(shardwise.stream_weights(shardwise.shard(made(t5)), dtype=torch.float16))
+        assert all(type(t) is torch.Tensor and t.is_contiguous() for each in results.values() for t in each.values())
+        return results
+
+    return run_ranks(job, 3)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_it_gives_what_save_pretrained_writes(streamed, name, tmp_path):
+    expected = saved(made(MODELS[name]), tmp_path)
+    assert_close([each[name] for each in streamed], [expected] * 3, **EXACTLY)
+
+
+@pytest.mark.parametrize("name", ["lora", "experts", "two adapters"])
+def test_a_peft_model_gives_its_active_adapter(streamed, name, tmp_path):
+    file = "other/" * (name == "two adapters") + "adapter_model.safetensors"
+    assert_close(streamed[1][name], saved(made(ADAPTED[name]), tmp_path, file), **EXACTLY)
+
+
+@pytest.mark.parametrize("name", ADAPTED)
+def test_merging_gives_what_peft_merges_and_leaves_the_model_alone(streamed, folder, name, tmp_path):
+    model = made(ADAPTED[name])
+    assert_close(streamed[2][name, "after"], model.state_dict(), **EXACTLY)
+    logits = model(TOKENS).logits
+    expected = saved(model.merge_and_unload(), tmp_path)
+    assert_close(streamed[2][name, "merged"], expected)
+    assert_close(load_file(folder / name / "model.safetensors"), streamed[2][name, "merged"], **EXACTLY)
+    assert_close(transformers.AutoModelForCausalLM.from_pretrained(folder / name)(TOKENS).logits, logits)
+
+
+def test_an_adapter_on_a_tied_weight_unties_it(tmp_path):
+    model = made(adapted(llama, r=2, target_modules=["embed_tokens"]))
+    shardwise.export(model, tmp_path, merge_lora=True)
+    assert_close(transformers.LlamaForCausalLM.from_pretrained(tmp_path)(TOKENS).logits, model(TOKENS).logits)
+    assert model.config.tie_word_embeddings
+
+
+def test_dtype_leaves_alone_what_transformers_keeps_in_fp32(streamed, tmp_path):
+    made(t5).save_pretrained(tmp_path)
+    expected = saved(transformers.T5ForConditionalGeneration.from_pretrained(tmp_path, dtype=torch.float16), tmp_path)
+    assert {tensor.dtype for tensor in expected.values()} == {torch.float16, torch.float32}
+    assert_close(streamed[0]["fp16"], expected, **EXACTLY)
+
+
+def test_it_gathers_one_unit_ahead_and_the_caller_may_do_anything_meanwhile(tmp_path):
+    def step(model):
+        model(TOKENS, labels=TOKENS).loss.backward()
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+
+    def job(rank):
+        model = shardwise.shard(made(untied), transport="network", units=[type(untied().model.layers[0])])
+        units = [next(layer.parameters())._slot.unit for layer in model.model.layers]
+        held = {}
+        for name, _ in shardwise.stream_weights(model):
+            held[name] = [index for index, unit in enumerate(units) if unit.stored.gathered is not None]
+            dist.all_reduce(torch.zeros(1))
+        assert not units[0].sharding.slow_paths
+        if rank == 1:
+            alone = dict(shardwise.stream_weights(model))
+            assert_close(alone, made(untied).state_dict(), **EXACTLY)
+        dist.barrier()
+        stream = shardwise.stream_weights(model)
+        before = [next(stream) for _ in range(3)]
+        step(model)
+        after = dict(stream)
+        next(abandoned := shardwise.stream_weights(model))
+        del abandoned
+        assert all(unit.stored.gathered is None for unit in units)
+        return held, dict(before), after
+
+    held, before, after = run_ranks(job, 2)[0]
+    assert [held[f"model.layers.{index}.mlp.up_proj.weight"] for index in range(4)] == [[0, 1], [1, 2], [2, 3], [3]]
+    model = made(untied)
+    assert_close(before, {name: model.state_dict()[name] for name in before}, **EXACTLY)
+    step(model)
+    assert_close(after, {name: value for name, value in model.state_dict().items() if name not in before})
+
+
+def test_a_plain_model_gives_copies_of_its_state_dict():
+    model = torch.nn.BatchNorm1d(3)
+    weights = dict(shardwise.stream_weights(model, dtype=torch.float64))
+    model(torch.randn(4, 3))
+    assert_close(weights, torch.nn.BatchNorm1d(3).double().state_dict(), **EXACTLY)
+
+
+def test_what_cannot_be_streamed_is_refused():
+    with pytest.raises(UsageError, match="expected a floating-point dtype"):
+        shardwise.stream_weights(llama(), dtype="bf16")
+    model = llama()
+    model.model.norm.weight.data[0] = 1e6
+    with pytest.raises(UsageError, match=r"model\.norm\.weight has values too large for float16"):
+        dict(shardwise.stream_weights(model, dtype=torch.float16))
+    prompted = peft.get_peft_model(llama(), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    with pytest.raises(UnsupportedError, match="cannot be merged"):
+        shardwise.stream_weights(prompted, merge_lora=True)
