@@ -1,6 +1,7 @@
 """The loss of a chat is on what the assistant produces. The reference is transformers' mask for a marked template."""
 
 import json
+import math
 import re
 
 import datasets
@@ -95,7 +96,7 @@ CHATS = {
     "an empty reply": [user("Hush"), assistant(""), user("Good"), assistant("Thanks")],
     "calls": [
         user("2 + 0.5?"),
-        calling("add", a=2, b=0.5, exact=True, unit=None, digits="007", more=[1, {"é": -1e-9}]),
+        calling("add", a=2, b=0.5, exact=True, unit=None, limit=math.inf, digits="007", more=[1, {"é": -1e-9}]),
         result("2.5"),
         calling("check"),
         result(""),
@@ -150,13 +151,13 @@ def notes():
 
 @pytest.fixture
 def encode(tmp_path, tokenizer, notes):
-    def encode(rows, columns=None, seq2seq=False):
+    def encode(rows, columns=None, seq2seq=False, **more):
         """`rows` are those of a JSON Lines file, or else a path."""
         if isinstance(rows, list):
             (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
             rows = tmp_path / "rows.jsonl"
         read = (row for path in find_files([str(rows)], notes) for row in read_rows(path, columns or Columns(), notes))
-        return list(Encoder(tokenizer, 2000, seq2seq).examples(read, notes))
+        return list(Encoder(tokenizer, 2000, seq2seq, **more).examples(read, notes))
 
     return encode
 
@@ -186,10 +187,11 @@ def test_replies_are_found_without_the_templates_help(encode, tokenizer, templat
         assert example == expected, name
 
 
-def test_a_templates_own_marks_are_followed_and_so_are_weights(encode, tokenizer):
+def test_tags_are_followed_in_a_template_that_the_user_chose_and_so_are_weights(encode, tokenizer):
     tokenizer.chat_template = turns("{% generation %}{{ m.content }}{% endgeneration %}<|stop|>")
-    (example,) = encode([{"messages": CHATS["weights"]}])
-    assert spelled(example, tokenizer)[1] == "4"
+    rows = [{"messages": CHATS["weights"]}]
+    assert spelled(encode(rows, follows_tags=True)[0], tokenizer)[1] == "4"
+    assert spelled(encode(rows)[0], tokenizer)[1] == "4<|stop|>"
 
 
 CHAT = [{"role": "system", "content": "Count."}, user("1 + 2?"), calling("add", a=1, b=2.5), result('{"sum": 3}')]
@@ -296,11 +298,14 @@ def test_what_a_template_leaves_out_is_counted(encode, tokenizer, notes):
     encode([{"messages": CHATS["reasoning"]}, {"messages": [*HELLO, {"role": "narrator", "content": "So."}]}])
     tokenizer.chat_template = NO_TOOLS
     encode([{"messages": [{"role": "system", "content": "Use add."}, *HELLO], "tools": [ADD], "context": "A shop"}])
+    encode([ALPACA | {"text": "Translate.\xa0Guten Tag: Good day"}])
     assert notes.counts == {
         "replies whose reasoning the chat template leaves out": 2,
         "messages not learned for having an unknown role": 1,
         "system messages whose text the chat template leaves out": 1,
         "rows whose column 'context' is left out": 1,
+        "texts with no-break spaces, which are kept": 1,
+        "texts learned whole, instruction too; --skip-columns text learns the replies": 1,
     }
 
 

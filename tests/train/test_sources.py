@@ -1,15 +1,19 @@
 """Data gives the same tokens wherever it lies and however it is packed, and a change to it is always seen."""
 
 import bz2
+import contextlib
 import gzip
+import hashlib
 import io
 import json
 import lzma
 import os
+import subprocess
+import sys
 import threading
 import zipfile
 from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler, SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import datasets
 import lz4.frame
@@ -147,25 +151,84 @@ def test_a_name_that_is_no_path_is_taken_for_the_hubs_only_with_a_split(tmp_path
     check_paths(["owner/name:train", "owner/name@v1:en:train[:5%]", "s3://bucket/a.csv"])
     with pytest.raises(DataError, match=r"no such file or folder; .* as in owner/name:train"):
         check_paths(["owner/name"])
+    with pytest.raises(DataError, match="text: no such folder"):
+        documents("text:train")
     assert documents(write(tmp_path, {"12:30.jsonl": lines("a")}) / "12:30.jsonl") == ["a"]
 
 
-def test_a_file_on_a_web_server(tmp_path):
-    served = write(tmp_path / "served", {"a b.jsonl.gz": gzip.compress(lines("a"))})
-    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=served)) as server:
+@contextlib.contextmanager
+def serving(handler):
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         try:
-            url = f"http://127.0.0.1:{server.server_port}/a%20b.jsonl.gz"
-            assert documents(url) == ["a"]
-            before = (served / "a b.jsonl.gz").stat()
-            write(served, {"a b.jsonl.gz": gzip.compress(lines("b"))})
-            os.utime(served / "a b.jsonl.gz", ns=(before.st_atime_ns, before.st_mtime_ns))
-            assert documents(url) == ["b"]
-            assert prepare([f"{url}?key=secret"], Columns(), Encoder(TOKENIZER, 9, False)).name == url
-            with pytest.raises(DataError, match=r"jsonl\.gz2: no such file"):
-                documents(f"{url}2?key=secret")
+            yield f"http://127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()
+
+
+def test_a_file_on_a_web_server(tmp_path):
+    served = write(tmp_path / "served", {"a b.jsonl": lines("a")})
+    with serving(partial(SimpleHTTPRequestHandler, directory=served)) as address:
+        url = f"{address}/a%20b.jsonl"
+        assert documents(url) == ["a"]
+        before = (served / "a b.jsonl").stat()
+        write(served, {"a b.jsonl": lines("b")})
+        os.utime(served / "a b.jsonl", ns=(before.st_atime_ns, before.st_mtime_ns))
+        assert documents(url) == ["b"]
+        assert prepare([f"{url}?key=secret"], Columns(), Encoder(TOKENIZER, 9, False)).name == url
+        with pytest.raises(DataError, match="jsonl2: no such file"):
+            documents(f"{url}2?key=secret")
+
+
+def hub(commits):
+    """As much of the hub as serves the dataset owner/name. The last of `commits` is its main branch."""
+
+    class Hub(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.rfile.read(int(self.headers["Content-Length"] or 0))
+            path = self.path.partition("?")[0]
+            commit = next((commit for commit in commits if commit in path), list(commits)[-1])
+            files, name = commits[commit], path.rpartition("/")[2]
+            listing = [{"type": "file", "path": name, "size": len(files[name]), "oid": commit} for name in files]
+            if "/resolve/" in path:
+                body = files.get(name)
+            elif "/tree/" in path or "/paths-info/" in path:
+                body = json.dumps(listing).encode() if name in ("main", commit) else None
+            else:
+                body = json.dumps({"id": "owner/name", "sha": commit}).encode()
+            self.send_response(404 if body is None else 200)
+            self.send_header("X-Repo-Commit", commit)
+            self.send_header(*(("ETag", hashlib.sha1(body).hexdigest()) if body else ("X-Error-Code", "EntryNotFound")))
+            self.send_header("Content-Length", str(len(body or b"")))
+            self.end_headers()
+            self.wfile.write(body if body and self.command != "HEAD" else b"")
+
+        do_HEAD = do_POST = do_GET
+
+    return Hub
+
+
+@pytest.mark.slow
+def test_a_dataset_on_the_hub_is_read_at_its_newest_commit_or_at_the_one_named(tmp_path):
+    def from_hub(*names):
+        """In a process of its own, as the hub's clients read their address once. They are to ask no other host."""
+        script = (
+            "import datasets, json; datasets.config.USE_PARQUET_EXPORT = False\n"
+            "from tests.train.test_sources import documents\n"
+            f"print(json.dumps(documents(*{names})))"
+        )
+        settings = {"HF_ENDPOINT": address, "HF_HOME": str(tmp_path / "home"), "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+        environment = inherited | settings | {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_XET": "1"}
+        done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, timeout=200)
+        assert done.returncode == 0, done.stderr.decode()
+        return json.loads(done.stdout)
+
+    commits = {"1" * 40: {"README.md": b"A card", "train.jsonl": lines("a", "b"), "test.jsonl": lines("c")}}
+    with serving(hub(commits)) as address:
+        assert from_hub("owner/name:test", "owner/name:train") == ["c", "a", "b"]
+        commits["2" * 40] = commits["1" * 40] | {"train.jsonl": lines("d")}
+        assert from_hub("owner/name:test", "owner/name:train", f"owner/name@{'1' * 40}:train[:1]") == ["c", "d", "a"]
 
 
 @pytest.mark.slow

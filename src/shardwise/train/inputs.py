@@ -51,7 +51,8 @@ def read_data(options: Options, blueprint: Blueprint, display: Display) -> tuple
     columns = Columns(
         options.text_column, options.source_column, options.target_column, options.messages_column, skipped
     )
-    encoder = Encoder(tokenizer, blueprint.seq_len, blueprint.seq2seq, options.source_prefix or "")
+    prefix = options.source_prefix or ""
+    encoder = Encoder(tokenizer, blueprint.seq_len, blueprint.seq2seq, prefix, follows_tags=bool(options.chat_template))
     read = partial(prepare, columns=columns, encoder=encoder, encoding=options.encoding)
     with display.busy("Reading the data"):
         data = read(options.data or [str(demo.text_file())])

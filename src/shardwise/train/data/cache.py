@@ -74,7 +74,7 @@ def prepare(
 
 
 def _cache_key(reading: list[Any], sources: list[Source], encoder: Encoder) -> str:
-    settings = [_VERSION, *reading, encoder.seq_len, encoder.seq2seq, encoder.source_prefix]
+    settings = [_VERSION, *reading, encoder.seq_len, encoder.seq2seq, encoder.source_prefix, encoder.follows_tags]
     parts = [settings, _describe(encoder.tokenizer), [stamp(source) for source in sources]]
     return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True).encode())
 

@@ -50,6 +50,8 @@ def text_file(path: Path, encoding: str | None, notes: Notes) -> TextFile:
         return file
     file = TextFile(path, kind, found if encoding or found in _UNICODE else "utf-8")
     if (fault := _fault(file, _BAD_BYTE)) is None:
+        if not encoding and found in ("utf-16-le", "utf-16-be"):
+            notes.add("files read as UTF-16, though they have no byte-order mark", path)
         return file
     line, has_nul = fault
     if has_nul:

@@ -47,6 +47,7 @@ class Encoder:
     seq_len: int
     seq2seq: bool
     source_prefix: str = ""
+    follows_tags: bool = False  # Those of the chat template: see `Template`.
 
     def examples(self, rows: Iterable[Row], notes: Notes) -> Iterator[Example]:
         for kind, run in itertools.groupby(self._meant(rows, notes), key=lambda row: row.kind):
@@ -129,7 +130,7 @@ class Encoder:
 
     @functools.cached_property
     def _template(self) -> Template:
-        return Template(self.tokenizer)
+        return Template(self.tokenizer, self.follows_tags)
 
     def _chat(self, row: Row, notes: Notes) -> Example | None:
         text, replies = self._template.lay_out(row.values[0], notes)

@@ -1,5 +1,6 @@
 """What a row stands for once all of its columns are read: a text, a pair or a chat."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,11 +38,14 @@ class Interpreter:
             meant = row._replace(values=(text,)) if text.strip() or not (row.starts and row.ends) else None
         if meant is None:
             self.notes.add("rows skipped for an empty value", row.place)
-        else:
-            self._account_for(unread, meant)
+            return None
+        texts = [message["content"] for message in meant.values[0].messages] if meant.kind == "chat" else meant.values
+        if any("\xa0" in text for text in texts):  # They look like spaces, even in a preview, and are other tokens.
+            self.notes.add("texts with no-break spaces, which are kept", row.place)
+        self._account_for(unread, meant, texts[:1] if meant.kind == "pair" else texts)
         return meant
 
-    def _pair(self, row: Row, sources: Any) -> Row | None:
+    def _pair(self, row: Row, sources: Sequence[Any]) -> Row | None:
         source, target = _joined(sources, row.place), as_text(row.values[-1], row.place)
         return Row("pair", (self.source_prefix + source, target), row.place) if source and target.strip() else None
 
@@ -84,9 +88,10 @@ class Interpreter:
             raise DataError(row.place, _SETTINGS)
         return Row("chat", (Chat(messages, tools, settings, row.place),), row.place)
 
-    def _account_for(self, unread: dict[str, Any], row: Row) -> None:
+    def _account_for(self, unread: dict[str, Any], row: Row, texts: Sequence[str]) -> None:
         """A text or a chat is whole by itself. A pair that lacks a part of its question teaches the wrong answer."""
-        texts = [message["content"] for message in row.values[0].messages] if row.kind == "chat" else row.values[:1]
+        if row.kind == "text" and "instruction" in unread:
+            self.notes.add("texts learned whole, instruction too; --skip-columns text learns the replies", row.place)
         for name, value in unread.items():
             if isinstance(value, str) and any(value.replace("\r\n", "\n").strip() in text for text in texts):
                 continue
@@ -99,7 +104,7 @@ class Interpreter:
             self.notes.add(f"rows whose column {name!r} is left out", row.place)
 
 
-def _joined(values: Any, place: str) -> str:
+def _joined(values: Sequence[Any], place: str) -> str:
     return "\n\n".join(text for text in (as_text(value, place) for value in values) if text.strip())
 
 

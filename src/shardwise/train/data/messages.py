@@ -7,7 +7,7 @@ from typing import Any
 
 from shardwise.train.data.files import DataError, Notes
 from shardwise.train.data.rows import fold
-from shardwise.train.data.values import as_data, as_text, is_empty, is_object, parsed
+from shardwise.train.data.values import as_data, as_text, is_empty, is_missing, is_object, parsed
 
 Message = dict[str, Any]
 
@@ -46,7 +46,7 @@ def read_tools(value: Any, place: str) -> list[dict[str, Any]] | None:
 
 
 def _members(item: Any) -> dict[str, Any]:
-    return {fold(key): part for key, part in dict(item).items() if part is not None}
+    return {fold(key): part for key, part in dict(item).items() if not is_missing(part)}
 
 
 def _message(given: dict[str, Any], place: str, notes: Notes) -> Message:

@@ -24,6 +24,8 @@ from shardwise.train.data.messages import Message
 Span = tuple[int, int]
 
 _PIECE = re.compile(r"<[^<>\s]*>|\w+|.", re.DOTALL)
+_TAG = re.compile(r"{%[-+]?\s*generation\s*[-+]?%}")
+_TAGGED = "give --chat-template one with {% generation %} tags"
 _OTHER_TEMPLATE = "give --chat-template one that does, such as 'chatml'"
 
 
@@ -38,6 +40,7 @@ class Chat:
 @dataclass(frozen=True)
 class Template:
     tokenizer: Any
+    follows_tags: bool  # Whether `{% generation %}` decides. In a model's own template it often takes in the header.
 
     def lay_out(self, chat: Chat, notes: Notes) -> tuple[str, list[Span]]:
         """The chat as the model sees it, and the stretches to learn."""
@@ -108,7 +111,7 @@ class Template:
     def _learned(self, chat: Chat, text: str) -> list[Span]:
         replies = [index for index, message in enumerate(chat.messages) if message["role"] == "assistant" and index]
         muted = [index for index in replies if chat.messages[index].get("weight") == 0]
-        if not re.search(r"{%[-+]?\s*generation\s*[-+]?%}", self.tokenizer.get_chat_template(None, chat.tools)):
+        if not (self.follows_tags and _TAG.search(self.tokenizer.get_chat_template(None, chat.tools))):
             return [self._reply(chat, index, text) for index in replies if index not in muted]
         # The template says itself what the assistant produces, but knows nothing of weights.
         unwanted = [self._reply(chat, index, text) for index in muted]
@@ -132,7 +135,9 @@ class Template:
         return self._moved_reply(chat, index, text)
 
     def _moved_reply(self, chat: Chat, index: int, text: str) -> Span:
-        lost = DataError(chat.place, f"the model's chat template rewrites message {index + 1} past recognition")
+        lost = DataError(
+            chat.place, f"the model's chat template rewrites message {index + 1} past recognition; {_TAGGED}"
+        )
         opening, closing = _mark("opening"), _mark("closing")
 
         def past_the_opening(marked: Chat, count: int | None = None, *, prompt: bool = False) -> str:
@@ -153,7 +158,7 @@ class Template:
         if not text.endswith(rest[start:]):
             raise lost
         if index + 1 == len(chat.messages):
-            return offset + start, len(text)
+            return offset + start, len(text.rstrip() if text.rstrip().endswith(tuple(self._added_tokens)) else text)
 
         stretch, found, _ = past_the_opening(_with_mark(opened, index + 1, closing, last=False)).partition(closing)
         alone = past_the_opening(opened, index + 1)  # The reply as the model would write it, as the last.

@@ -80,6 +80,8 @@ def _load(parts: re.Match[str]) -> Split:
     if (folder := Path(dataset)).is_dir():  # `datasets` misses a change to the files that a folder's card lists.
         files = sorted(path for path in folder.rglob("*") if path.is_file() and not is_hidden(path.relative_to(folder)))
         cache = str(cache_folder() / "splits" / _key([stamp(path) for path in files]))
+    elif not re.fullmatch(r"\w[\w.-]*/[\w.-]+", dataset):  # `datasets` would take "text" for one of its loaders.
+        raise DataError(dataset, "no such folder, and a dataset on the hub is named as in owner/name:train")
     try:
         # Not in memory, where the rows would have no files to stamp.
         rows = datasets.load_dataset(
@@ -104,6 +106,8 @@ def _fetched(url: str, notes: Notes) -> Path:
         return _downloaded(open_folder(location), name)
     except FileNotFoundError:
         raise DataError(shown([url]), "no such file or folder") from None
+    except OSError as error:
+        raise DataError(shown([url]), f"cannot keep a copy: {error}; HF_DATASETS_CACHE moves it") from error
 
 
 def _downloads() -> Path:

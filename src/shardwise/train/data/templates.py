@@ -54,12 +54,11 @@ def find_template(name: str, tokenizer: Any) -> str | dict[str, str]:
         opens = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
         return "{{- bos_token }}\n" * opens + _CHATML
     try:
-        template: str | dict[str, str] | None = transformers.AutoTokenizer.from_pretrained(
-            os.path.expanduser(name)
-        ).chat_template
+        other = transformers.AutoTokenizer.from_pretrained(os.path.expanduser(name), trust_remote_code=False)
     except (OSError, ValueError, ImportError) as error:
         said = str(error).strip().partition("\n")[0]
         raise UsageError(f"--chat-template {name[:80]!r} is not a file, 'chatml' or a model: {said}") from None
+    template: str | dict[str, str] | None = other.chat_template
     if not template:
         raise UsageError(f"--chat-template: {name} has no chat template")
     return template

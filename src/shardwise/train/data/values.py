@@ -24,13 +24,17 @@ class _Digits(str):
     """A number of JSON, as it was typed."""
 
 
+class _NotFinite(_Digits):
+    """`NaN` or `Infinity`. pandas writes the first for a missing value."""
+
+
 DECODER = json.JSONDecoder(
-    object_pairs_hook=JsonObject, parse_int=_Digits, parse_float=_Digits, parse_constant=lambda _: None
+    object_pairs_hook=JsonObject, parse_int=_Digits, parse_float=_Digits, parse_constant=_NotFinite
 )
 
 
 def as_text(value: Any, place: str) -> str:
-    if _is_missing(value):
+    if is_missing(value):
         return ""
     if isinstance(value, list | dict | bytes):
         found = "an object" if is_object(value) else "a list" if isinstance(value, list) else "bytes"
@@ -69,8 +73,8 @@ def is_object(value: Any) -> bool:
 
 
 def is_empty(value: Any) -> bool:
-    return _is_missing(value) or value in ([], {}) or (isinstance(value, str) and value.strip() == "")
+    return is_missing(value) or value in ([], {}) or (isinstance(value, str) and value.strip() == "")
 
 
-def _is_missing(value: Any) -> bool:
-    return value is None or (isinstance(value, float) and math.isnan(value))
+def is_missing(value: Any) -> bool:
+    return value is None or isinstance(value, _NotFinite) or (isinstance(value, float) and math.isnan(value))
