@@ -22,6 +22,7 @@ from shardwise.engine.budget import Budget
 from shardwise.engine.hooks import attach_hooks
 from shardwise.engine.init import added, build, edits, start
 from shardwise.engine.init.preflight import check_model, check_ranks_agree
+from shardwise.engine.init.quantised import Quantised
 from shardwise.engine.offload import host_memory, mapped_files, parking_hooks
 from shardwise.engine.optimizer import install_hooks
 from shardwise.engine.recompute import recompute_in_backward
@@ -103,6 +104,8 @@ def shard(
         place = settle_on_device(group, device, was_on)
         settings = Settings(level, ahead, dtypes, files or host_memory(away, place), parking_hooks(away, place))
         ignored = set() if ignore is None else select_parameters(model, ignore, "ignore")
+        quantised = Quantised(model, ignored, place)
+        contexts.enter_context(quantised.codes_in_place())
         sources = contexts.enter_context(open_weights(weights, model, warn=group.rank == 0))
         if any(_torch.is_dtensor(parameter) for parameter in model.parameters()):
             contexts.enter_context(_tensor_parallel_parts(model, ignored, reads_weights=weights is not None))
@@ -117,7 +120,7 @@ def shard(
         largest = max((unit.nbytes for unit in parts.units), default=0)
         way = choose_transport(way_name, Mesh.of(group, shards, place), largest)
         budget = Budget(limit, model, parts, blocks, _setup(way, settings, away), stage) if limit else None
-        sharding = _shard_tensors(model, parts, ignored, sources, way, settings)
+        sharding = _shard_tensors(model, parts, ignored, sources, quantised, way, settings)
 
     attach_hooks(model, parts, dtypes.compute, ignored, place)
     switches = [_recompute_switch(block) for block in blocks]
@@ -148,6 +151,7 @@ def _shard_tensors(
     parts: Partition,
     ignored: set[nn.Parameter],
     sources: start.Sources,
+    quantised: Quantised,
     way: Transport,
     settings: Settings,
 ) -> Sharding:
@@ -157,8 +161,9 @@ def _shard_tensors(
     with torch.inference_mode(False), torch.no_grad(), mesh.group.barriers.write("running shard()"):
         sharding, _reference = Sharding.create(way, settings)  # Soon the parameters hold it.
         sharding.has_ignored = any(mesh.group.share("running shard()", bool(ignored)))
-        exempt = start.find_exempt(model, settings.precision.compute, sources, mesh.group)
+        exempt = start.find_exempt(model, settings.precision.compute, sources, mesh.group) | quantised.exempt
         build.shard_parameters(model, parts.units, sharding, exempt, start.FirstValues(sources))
+        quantised.place_scales(mesh)
         start.fill_unsharded(model, ignored, sources)
         build.place_buffers(model, mesh, settings.precision.buffers)
         for parameter in ignored:

@@ -12,11 +12,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
 from typing import Literal, NamedTuple
 
 # Where a tensor may be cut: after a multiple of so many of its elements, or not at all.
 Cuts = int | Literal["between tensors"]
+
+# 8-bit optimizers quantise a large tensor's state in blocks, so such a tensor is cut only between blocks.
+BLOCK, _SMALLEST_IN_BLOCKS = 256, 4096
 
 
 class Placement(NamedTuple):
@@ -57,8 +59,12 @@ class FlatLayout:
         if cuts == "between tensors":
             offsets, chunk = _deal(sizes, ranks, alignment)
         else:
-            *offsets, end = accumulate(sizes, initial=0)
-            chunk = _round_up(max(end, 1), alignment * ranks) // ranks
+            steps = [math.lcm(alignment, BLOCK) if numel >= _SMALLEST_IN_BLOCKS else alignment for numel in numels]
+            offsets, end = [], 0
+            for size, step in zip(sizes, steps, strict=True):
+                offsets.append(_round_up(end, step))
+                end = offsets[-1] + size
+            chunk = _round_up(max(end, 1), max(steps, default=alignment) * ranks) // ranks
         return cls(tuple(Placement(n, offset, chunk) for n, offset in zip(numels, offsets, strict=True)), chunk, ranks)
 
     @cached_property

@@ -14,10 +14,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shardwise import _torch
+from shardwise.checkpoint import objects
 from shardwise.checkpoint.format.values import MAX_DEPTH, children, join
 from shardwise.checkpoint.shards import is_distributed
 from shardwise.errors import UsageError
 from shardwise.tensor import ShardedTensor
+from shardwise.tensor.wrappers import inner_tensors
 
 Kind = Literal["model", "optimizer", "generator", "object"]
 
@@ -140,7 +142,7 @@ class ModelView:
         """Run the model's own loading, for its hooks and extra state, once the tensors of `self.state` are filled."""
         for key, plain_key in zip(list(self._raw), self.state, strict=True):
             self._raw[key] = value = state[plain_key]
-            if isinstance(value, ShardedTensor) and isinstance(value, nn.Parameter):
+            if (isinstance(value, ShardedTensor) and isinstance(value, nn.Parameter)) or inner_tensors(value):
                 del self._raw[key]  # Copying it onto itself would cost the ranks a meeting.
         if self.is_fsdp1:
             with fsdp1_layout(self.module):
@@ -191,6 +193,10 @@ class OptimizerView:
                 flat = fsdp.optim_state_dict_to_load(self._fsdp1.module, self.optimizer, state)
             self.optimizer.load_state_dict(flat)
             return
+        owned = state["state"].items()
+        state = state | {
+            "state": {n: objects.as_objects(v, self.optimizer, self.parameters[n].device) for n, v in owned}
+        }
         index = {name: number for number, name in enumerate(self.parameters)}
         groups = [{**group, "params": [index[name] for name in group["params"]]} for group in state["param_groups"]]
         items = {index[name]: fields for name, fields in state["state"].items()} | state.get(UNOWNED, {})
@@ -216,6 +222,7 @@ class OptimizerView:
         names = dict(zip(indices, self.parameters, strict=True))
         groups = [{**group, "params": [names[i] for i in group["params"]]} for group in state["param_groups"]]
         owned = {name: state["state"][index] for index, name in names.items() if index in state["state"]}
+        owned = objects.as_dicts(owned, self.optimizer)
         unowned = {key: value for key, value in state["state"].items() if key not in names}
         return {**state, "state": owned, "param_groups": groups, **({UNOWNED: unowned} if unowned else {})}
 

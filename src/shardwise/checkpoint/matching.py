@@ -1,6 +1,7 @@
 """Match a live state with a saved one, and work out what loading would do, without changing anything."""
 
 import copy
+import re
 from collections.abc import Callable, Hashable, MutableMapping, MutableSequence
 from dataclasses import dataclass
 from functools import partial
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from shardwise.checkpoint import objects
 from shardwise.checkpoint.entries import UNOWNED, ModelView, OptimizerView, find_entries, kind_of
 from shardwise.checkpoint.errors import Mismatch
 from shardwise.checkpoint.format.reader import Reader
@@ -24,8 +26,12 @@ from shardwise.checkpoint.shards import (
     shards_of,
 )
 from shardwise.errors import UsageError
+from shardwise.tensor.wrappers import inner_tensors
 
 Assign = Callable[[Any], None]
+
+# A module's own record, which it reads itself.
+_ANY_SIZE = re.compile(r"(_extra_state|\.quant_state\.bitsandbytes__\w+)$")
 
 
 class Fill(NamedTuple):
@@ -113,11 +119,20 @@ class Plan:
     def _model(self, path: str, view: ModelView, saved: dict[str, Any]) -> None:
         state = dict(view.state)
         for key in self._common(path, state, saved):
-            if isinstance(state[key], torch.Tensor) and not key.endswith("_extra_state"):
+            if inner := inner_tensors(state[key]):
+                self._quantised(join(path, key), inner, saved[key])
+            elif isinstance(state[key], torch.Tensor) and not _ANY_SIZE.search(key):
                 self._fill(join(path, key), state[key], saved[key])
             else:
                 state[key] = self._new(join(path, key), saved[key], state[key])
         self.restores.append(Restore(path, view.restore, state))
+
+    def _quantised(self, path: str, inner: dict[str, torch.Tensor], saved: Any) -> None:
+        if not isinstance(saved, dict) or saved.keys() != inner.keys():
+            self.mismatch.incompatible[path] = "it is quantised here, but was saved plain or in another scheme"
+            return
+        for name, tensor in inner.items():
+            self._fill(join(path, name), tensor, saved[name])
 
     def _object(self, path: str, live: Any, saved: Any) -> None:
         is_generator = kind_of(live) == "generator"
@@ -160,6 +175,7 @@ class Plan:
             elif not isinstance(fields, dict):
                 self.mismatch.incompatible[where] = "what was saved for it is not a dict"
             elif self._is_loadable(where, fields):
+                objects.check_classes(fields, view.optimizer)
                 state[name] = self._parameter_state(where, fields, state.get(name), parameter, dtype)
         groups = [self._group(path, index, view, saved, names) for index in range(len(view.state["param_groups"]))]
         others = {key: value for key, value in saved.items() if key not in ("state", "param_groups")}
@@ -214,6 +230,8 @@ class Plan:
         }
 
     def _state_tensor(self, path: str, saved: Any, live: Any, parameter: torch.Tensor, saved_as: str | None) -> Any:
+        if type(saved) is dict:
+            return self._parameter_state(path, saved, live if isinstance(live, dict) else None, parameter, saved_as)
         if not isinstance(saved, Stored) or saved.numpy or not self._manifest.tensors[self._key(saved)].shape:
             return self._new(path, saved, live)
         key = self._key(saved)

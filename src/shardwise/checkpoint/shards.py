@@ -12,6 +12,7 @@ from shardwise.checkpoint.format.regions import Box, Region, region_in
 from shardwise.comm.device import is_accelerator
 from shardwise.errors import UsageError
 from shardwise.tensor import ShardedTensor, pieces
+from shardwise.tensor.wrappers import inner_tensors, rewrap
 
 
 class Shard(NamedTuple):
@@ -116,6 +117,8 @@ def replicated_beside(model: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor
 
 def whole(tensor: torch.Tensor) -> torch.Tensor:
     """A plain whole tensor. For a DTensor every rank must call this. The result may alias the tensor."""
+    if inner := inner_tensors(tensor):
+        return rewrap(tensor, {name: whole(part).clone() for name, part in inner.items()})
     if is_dtensor(tensor):
         local = local_part(tensor)
         gathered: Any = _wrap_like(tensor, local.full() if isinstance(local, ShardedTensor) else local.detach())

@@ -20,6 +20,7 @@ from shardwise.checkpoint.shards import check_storable, identity, is_distributed
 from shardwise.comm.group import RankGroup
 from shardwise.errors import UsageError
 from shardwise.tensor import ShardedTensor, pieces
+from shardwise.tensor.wrappers import inner_tensors
 
 _CHEAPER_TO_COPY_THAN_TO_CLAIM = 4096  # bytes
 
@@ -160,6 +161,10 @@ class _Survey:
             return None
         if (piece := pieces.piece_of(value)) is not None and not piece.data.is_meta:
             return {"$tensor": self._ours(value, piece, path)}
+        if in_model and (inner := inner_tensors(value)):
+            if id(value) in self._unsharded:
+                self._unsharded.update(map(id, inner.values()))
+            return encode(inner, path, partial(self._tensor, in_model=True))
         return {"$tensor": self._other(value, path, in_model)}
 
     def _ours(self, tensor: Any, piece: pieces.Piece, path: str) -> str:

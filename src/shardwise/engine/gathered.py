@@ -50,7 +50,7 @@ def gathered(module: nn.Module) -> Iterator[None]:
     Any rank may do so alone, to read. Edits are written back at the end, which is a write: every rank must make the
     same ones. `.grad` is the sharded parameter's, to read or to edit, and backward passes inside the block add to it.
     """
-    if shardings_in(module) and any(hasattr(parameter, "sharded_part") for parameter in module.parameters()):
+    if shardings_in(module) and any(hasattr(parameter, "around") for parameter in module.parameters()):
         raise UnsupportedError("gathered() cannot undo tensor parallelism. Use shardwise.full_state_dict(model)")
     places = [
         (owner, name, parameter)

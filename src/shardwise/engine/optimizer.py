@@ -16,13 +16,17 @@ from shardwise import _torch
 from shardwise.comm.control.activity import frames
 from shardwise.comm.control.barrier import Barriers, Region
 from shardwise.comm.mesh import Mesh
+from shardwise.engine import low_bit
+from shardwise.layout import BLOCK
 from shardwise.tensor.assign import own_copy
+from shardwise.tensor.blockwise import BITSANDBYTES_SCALES, shard_blocks
 from shardwise.tensor.operands import fingerprint, lines_up, map_tensors
 from shardwise.tensor.parameter import CLASSES, ManagedParameter, reshard, sharded_part
-from shardwise.tensor.redirect import placeholder
+from shardwise.tensor.redirect import install, placeholder
 from shardwise.tensor.shard import BaseSharding, Shard
 from shardwise.tensor.sharded import ShardedTensor
 from shardwise.tensor.total_norm import ignored
+from shardwise.tensor.wrappers import inner_tensors
 
 # These have a scalar parameter's shape without being one value for each element.
 _COUNTERS = {"step", "mu_product", "eta", "mu"}
@@ -41,6 +45,7 @@ class _Step:
         # Inside another optimizer's step, the region is already open.
         self._meshes = {barriers: mesh for barriers, mesh in meshes.items() if barriers.region is None}
         self._shown_as_stored: list[ManagedParameter] = []
+        self.twin = low_bit.LocalTwin(optimizer) if low_bit.is_low_bit(optimizer) else None
 
     def begin(self) -> None:
         optimizer = self._optimizer
@@ -66,9 +71,14 @@ class _Step:
         for parameter in self._in_files:
             if type(state := optimizer.state[parameter]) is dict:
                 optimizer.state[parameter] = _StateInFiles(state)
-        self._shown_as_stored = _show_as_stored([part for parameter, part in self._parts if part is parameter])
+        own = [part for parameter, part in self._parts if part is parameter]
+        if self.twin is not None:
+            self.twin.fill(own)
+        self._shown_as_stored = _show_as_stored(own)
 
     def end(self) -> None:
+        for barriers in self._meshes:
+            barriers.catch_up()
         reshard(self._shown_as_stored)
         for parameter in self._in_files:
             if isinstance(state := self._optimizer.state.pop(parameter, None), _StateInFiles):
@@ -77,10 +87,13 @@ class _Step:
                 self._optimizer.state[parameter] = state
         shards: defaultdict[BaseSharding, list[Shard]] = defaultdict(list)
         for part, state in self._states():
+            for key in BITSANDBYTES_SCALES if BITSANDBYTES_SCALES[0] in state else ():
+                if key in state:
+                    _shard_state(part, state, key)
             for value in state.values():
-                local = value if type(value) in (ShardedTensor, torch.Tensor) else _inside(value)
-                if type(local) is ShardedTensor:
-                    shards[part._slot.sharding].append(local._shard)
+                for local in (value,) if type(value) in (ShardedTensor, torch.Tensor) else _all_inside(value):
+                    if type(local) is ShardedTensor:
+                        shards[part._slot.sharding].append(local._shard)
         for sharding, kept in shards.items():
             sharding.optimizer_state[id(self._optimizer)] = weakref.ref(self._optimizer), kept
         for barriers in self._meshes:
@@ -158,7 +171,11 @@ def _shard_state(parameter: ManagedParameter, state: dict[str, Any], key: str) -
     """State that was made before `shard`, or loaded, is whole. It would work, but save no memory."""
     weight, value = parameter._inner, state[key]
     whole = _inside(value)
-    if _has_one_value_each(key, whole, weight) and not lines_up(whole, weight):
+    if inner_tensors(value):
+        low_bit.shard_quantised(value, weight)
+    elif key in BITSANDBYTES_SCALES and isinstance(value, torch.Tensor):
+        state[key] = shard_blocks(value, weight, BLOCK)
+    elif _has_one_value_each(key, whole, weight) and not lines_up(whole, weight):
         sharded = weight._like(own_copy(whole, weight).to(weight.device))
         state[key] = sharded if whole is value else _torch.make_dtensor(_torch.dtensor_spec(value), sharded)
 
@@ -186,6 +203,10 @@ def _inside(value: Any) -> Any:
     return _torch.local_tensor(value) if _torch.is_dtensor(value) else value
 
 
+def _all_inside(value: Any) -> list[Any]:
+    return list(inner_tensors(value).values()) or [_inside(value)]
+
+
 def _average(loss: Any, barriers: Barriers, mesh: Mesh) -> Any:
     """A line search must see the loss whose gradient it sees: the mean over ranks."""
     scalar = isinstance(loss, float) or (isinstance(loss, torch.Tensor) and loss.numel() == 1)
@@ -204,6 +225,8 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
     if optimizer not in _seen:
         _seen.add(optimizer)
         _follow_parameters(optimizer)
+        if parts:  # Its library may have been imported after `shard`, and have operators of its own.
+            install(parts[0][1]._slot.placeholder.device)
     if not parts:
         return None
     running = frames(sys._getframe(1))  # Not this frame, which would then hold itself.
@@ -211,16 +234,20 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
     step = _Step(optimizer, parts, _torch.optimizer_step_frame(running))
     step.begin()
     _steps.append(step)
+    if step.twin is not None:
+        args = (step.twin.optimizer, *args[1:])
     if len(args) > 1 and callable(args[1]):
         return (args[0], functools.partial(step.around, args[1]), *args[2:]), kwargs
     if callable(closure := kwargs.get("closure")):
         return args, {**kwargs, "closure": functools.partial(step.around, closure)}
-    return None
+    return args, kwargs
 
 
 def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     if _steps and _steps[-1].frame is _torch.optimizer_step_frame(frames(sys._getframe())):
-        _steps.pop().end()
+        (step := _steps.pop()).end()
+        if step.twin is not None:
+            step.twin.count_step()
 
 
 @functools.cache

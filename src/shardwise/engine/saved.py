@@ -20,6 +20,10 @@ class _Weight(tuple[ManagedParameter, int, Any, Any]):
     """
 
 
+class _Quantised(tuple[torch.Tensor]):
+    """A quantised weight. By backward its codes are sharded again, and gathered when they are read."""
+
+
 class Saver:
     """A pair of saved-tensor hooks. What is not a weight goes on to the hooks that enclose these."""
 
@@ -34,6 +38,8 @@ class Saver:
                 return _Weight((tensor, _torch.version(tensor._inner), None, tensor.requires_grad))
         elif type(tensor) is not torch.Tensor and _torch.is_dtensor(tensor):
             local, dtensor = _torch.local_tensor(tensor), _torch.dtensor_spec(tensor)
+        elif type(tensor) is not torch.Tensor and hasattr(tensor, "sharded_part"):
+            return _Quantised((tensor,))
         is_view_of_weight = local.layout is torch.strided and _torch.storage_id(local) in pinned_buffers
         if is_view_of_weight and (handle := _handle(local, dtensor)) is not None:
             return handle
@@ -44,6 +50,8 @@ class Saver:
     @_torch.skipped_by_compiler
     def unpack(self, packed: Any) -> Any:
         if type(packed) is not _Weight:
+            if type(packed) is _Quantised:
+                return packed[0]
             if self._outer is not None:
                 return self._outer[1](packed)
             if _torch.version(packed[0]) != packed[1]:  # Hooks switch off torch's own check.

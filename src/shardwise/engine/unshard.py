@@ -21,13 +21,17 @@ from shardwise.tensor.sharded import unflatten
 def unshard_for(call: ModuleCall, modules: Iterable[nn.Module], in_unit: bool) -> None:
     """Unshard the modules' own parameters, unless a caller has. They are resharded when the call ends."""
     sharded: dict[Any, Any] = {}  # by slot, which is quicker to hash, since a tied weight may come twice
-    parallel = []
+    parallel, quantised = [], []
     for table in map(_torch.own_parameters, modules):
         for name, value in table.items():
             if type(value) in SHARDED:
                 sharded[value._slot] = value
             elif hasattr(value, "sharded_part"):
-                parallel.append((table, name, value))
+                if hasattr(value, "around"):
+                    parallel.append((table, name, value))
+                elif type(codes := value.sharded_part) in SHARDED:
+                    sharded[codes._slot] = codes
+                    quantised.append(value)
     slots: list[BucketSlot] = [*sharded, *[value.sharded_part._slot for _, _, value in parallel]]
     if not slots:
         return
@@ -45,6 +49,9 @@ def unshard_for(call: ModuleCall, modules: Iterable[nn.Module], in_unit: bool) -
         leaves = list(sharded.values())
         call.cleanups.append(partial(_reshard, leaves, list(map(_torch.version, leaves))))
     parameters.unshard(leaves, wholes[: len(leaves)])
+    for weight in quantised:
+        setattr(weight, weight.sharded_attribute, codes := weight.sharded_part)
+        call.cleanups.append(partial(setattr, weight, weight.sharded_attribute, codes._inner))
     # A DTensor cannot be pointed at other data, so its module gets a stand-in.
     for (table, name, value), whole in zip(parallel, wholes[len(leaves) :], strict=True):
         table[name] = value.around(whole)

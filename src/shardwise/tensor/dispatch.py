@@ -17,7 +17,7 @@ from shardwise import _torch
 from shardwise.comm.device import random_state
 from shardwise.comm.mesh import Mesh
 from shardwise.errors import UnsupportedError
-from shardwise.tensor import elementwise, reductions, total_norm, views
+from shardwise.tensor import blockwise, elementwise, owners, reductions, total_norm, views
 from shardwise.tensor.gather import gather_and_run, run_on_stand_ins
 from shardwise.tensor.operands import Call, Operator, fingerprint
 from shardwise.tensor.sharded import ShardedTensor, before_edit
@@ -35,6 +35,7 @@ _SHAPE_ONLY = {"new_empty", "new_zeros", "new_ones", "new_full", "new_empty_stri
 _SHAPE_ONLY |= {"_has_compatible_shallow_copy_type"}
 _FUSED = {"_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_"}
 _NOT_ROW_BY_ROW = {"_foreach_max", "_foreach_powsum", "_foreach_mm"}
+_FIXED_SHAPE = "Its shape is fixed. Reshape it before shard(), or use the out-of-place form"
 
 
 def runner_for(func: _torch.Operator) -> Callable[[tuple[Any, ...], dict[str, Any]], Any]:
@@ -56,8 +57,10 @@ def _unagreed_rule(operator: Operator) -> Rule | None:
         return run_on_stand_ins
     if name == "detach_":
         return lambda call: call.args[0]
+    if name in views.IN_PLACE:
+        return partial(views.in_place, partial(_refuse, _FIXED_SHAPE))
     if torch.Tag.inplace_view in func.tags or name.startswith(("resize", "set_")):
-        return partial(_refuse, "Its shape is fixed. Reshape it before shard(), or use the out-of-place form")
+        return partial(_refuse, _FIXED_SHAPE)
     if _torch.is_composite(func):  # Autograd usually takes these apart, but not under inference_mode.
         return lambda call: _torch.run_composite(func, *call.args, **call.kwargs)
     if (func.is_view and name not in _COPIED_VIEWS) or name in _VIEWS:
@@ -67,6 +70,8 @@ def _unagreed_rule(operator: Operator) -> Rule | None:
 
 def _rule(operator: Operator) -> Rule:
     func, name = operator.func, operator.name
+    if func.namespace == "bitsandbytes" and name in blockwise.BITSANDBYTES_UPDATES:
+        return blockwise.bitsandbytes_update
     if name in _RANDOM_LIKE:
         return elementwise.random_like
     if operator.random or name in _NOT_ELEMENTWISE | _NOT_ROW_BY_ROW:
@@ -106,6 +111,11 @@ def _agree_and_run(rule: Rule, call: Call) -> Any:
         raise RuntimeError("a leaf Variable that requires grad, or a view of one, is used in an in-place operation")
     if (region := barriers.region) is not None:
         region.operations += 1
+        if region.backlog is None and rule is gather_and_run and region.owner and owners.begins_a_matrix(call):
+            region.backlog = owners.Backlog()
+        if isinstance(region.backlog, owners.Backlog):
+            now = partial(_write, rule, written=written) if written else rule
+            return region.backlog.run(call, now, is_elementwise=rule is elementwise.elementwise)
         return _write(rule, call, written) if written else rule(call)
     doing = f"running {call.operator.name} on {shard.label}"
     if written:

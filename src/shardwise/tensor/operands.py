@@ -23,6 +23,7 @@ class Operator:
         self.written = [
             i for i, argument in enumerate(arguments) if argument.alias_info and argument.alias_info.is_write
         ]
+        self.results = len(_torch.schema(func).returns)
         self.random = torch.Tag.nondeterministic_seeded in func.tags
 
 

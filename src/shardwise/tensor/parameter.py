@@ -97,6 +97,13 @@ class UnshardedParameter(ManagedParameter):
         return _with_attributes_of(self, nn.Parameter(self.detach().clone(), self.requires_grad))
 
 
+class _UnshardedCodes(UnshardedParameter):
+    def view(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """bitsandbytes keeps `weight.view(-1, 1)` for backward. A true view would keep the whole unit gathered."""
+        view = super().view(*args, **kwargs)
+        return self if (view.shape, view.dtype) == (self.shape, self.dtype) else view
+
+
 class ShardedParameter(ShardedTensor, ManagedParameter):
     _shard = property(attrgetter("_inner._shard"))
     _reference = property(attrgetter("_inner._reference"))
@@ -141,10 +148,10 @@ class ShardedParameter(ShardedTensor, ManagedParameter):
             self.__class__ = ShardedTensor  # type: ignore[assignment]
             vars(self)[_torch.PARAMETER_MARK] = value
 
-    def data_ptr(self) -> int:  # type: ignore[override]
+    def data_ptr(self) -> Any:
         """Custom kernels read weights in backward too."""
         if not redirect.is_replayed(self._slot):
-            self._refuse_raw_memory()
+            return self._inner._address(sys._getframe(1))
         return self._slot.borrow().data_ptr()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -155,7 +162,9 @@ class ShardedParameter(ShardedTensor, ManagedParameter):
         inner = self._inner
         with torch.inference_mode(False):
             blank = torch.empty_strided(inner.shape, inner.stride(), dtype=inner.dtype, device="meta")
-            return shard_in_place(_torch.as_subclass(self._user_class, blank, self.requires_grad), shard, reference)
+            copy = shard_in_place(_torch.as_subclass(self._user_class, blank, self.requires_grad), shard, reference)
+        memo[id(inner)] = copy._inner  # A quantised weight holds both.
+        return copy
 
 
 def _stored(name: str) -> property:
@@ -172,8 +181,9 @@ class _StoredDifferently(ShardedParameter):
 
 
 def sharded_part(parameter: Any) -> ManagedParameter | None:
-    """The parameter itself if it is ours, in either state, or the part inside it if it is tensor-parallel too."""
-    return parameter if type(parameter) in CLASSES else getattr(parameter, "sharded_part", None)
+    """The parameter itself if it is ours, in either state, or the part inside a tensor-parallel or quantised one."""
+    part: Any = parameter if type(parameter) in CLASSES else getattr(parameter, "sharded_part", None)
+    return part if type(part) in CLASSES else None  # An unpickled weight has a plain one.
 
 
 def sharded_parts(parameters: Iterable[object]) -> list[ManagedParameter]:
@@ -244,11 +254,15 @@ def _choose_native_grad_dtype(parameter: ManagedParameter) -> None:
 
 @functools.cache
 def _classes(user_class: type[nn.Parameter]) -> list[type[ShardedParameter]]:
-    """A subclass of Parameter keeps its methods, and inside forward its name."""
+    """A subclass of Parameter keeps its methods and its name, by which libraries know each other's."""
     names = {"__module__": user_class.__module__, "__qualname__": user_class.__qualname__, "_user_class": user_class}
-    unsharded = type(user_class.__name__, (UnshardedParameter, user_class), names)
-    members = {"_user_class": user_class, "_unsharded_class": unsharded}
-    name = f"Sharded{user_class.__name__}"
+    is_4_bit = user_class.__name__ == "Params4bit"
+    base = _UnshardedCodes if is_4_bit else UnshardedParameter
+    unsharded = type(user_class.__name__, (base, user_class), names)
+    members: dict[str, Any] = {"_user_class": user_class, "_unsharded_class": unsharded}
+    if is_4_bit:
+        members["to"] = torch.Tensor.to  # Its own builds a new parameter, even where nothing moves.
+    name = "ShardedParameter" if user_class is nn.Parameter else user_class.__name__
     sharded = [type(name, (base, user_class), members) for base in (ShardedParameter, _StoredDifferently)]
     unsharded._unsharded_class = unsharded  # type: ignore[attr-defined]
     CLASSES.update((unsharded, *sharded))

@@ -110,6 +110,10 @@ class Shard:
     def span(self) -> tuple[int, int]:
         return self.placement.span(self.mesh.index)
 
+    @property
+    def derived_label(self) -> str:
+        return self.label if self.label.startswith("a tensor") else f"a tensor made from {self.label}"
+
     def own_part(self, whole: torch.Tensor) -> torch.Tensor:
         start, stop = self.span
         return whole.reshape(-1)[start:stop]
@@ -119,6 +123,7 @@ class Shard:
         barriers = self.sharding.barriers
         doing = f"gathering {self.label}"
         if (region := barriers.region) is not None:
+            barriers.catch_up(self)
             # An optimizer that works on whole matrices uses each one several times in a row.
             if region.gathered is None or region.gathered[0] is not self:
                 barriers.confirm(doing, str(self.name))

@@ -1,6 +1,9 @@
 """The tensor subclass that stands for a whole tensor and holds one rank's range of it."""
 
+import sys
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import FrameType
 from typing import Any, ClassVar, NamedTuple, NoReturn, TypeVar
 
 import torch
@@ -20,6 +23,27 @@ class View(NamedTuple):
     stride: tuple[int, ...]
     replay: Callable[[torch.Tensor], torch.Tensor]
     absolute: bool = False  # it counts from the start of the storage
+
+
+@dataclass(frozen=True)
+class Address:
+    """Stands for a pointer, and can only be compared."""
+
+    shard: int
+    offset: int
+
+    def __index__(self) -> NoReturn:
+        raise UnsupportedError(_NO_KERNELS)
+
+
+_NO_KERNELS = (
+    "this optimizer passes addresses to a kernel, and a sharded tensor has none. Turn its fused kernel off, or give it "
+    "plain copies from .full(), and copy them back after each step"
+)
+
+
+def _is_optimizer(frame: FrameType) -> bool:
+    return isinstance(frame.f_locals.get("self"), torch.optim.Optimizer)
 
 
 class ShardedTensor(torch.Tensor):
@@ -45,6 +69,7 @@ class ShardedTensor(torch.Tensor):
         """This rank's elements, to read: 1-D, maybe empty, in no specified layout."""
         if self._view is not None:
             raise UnsupportedError("a transposed or sliced view has no local elements: call .local() on its base")
+        self._shard.sharding.barriers.catch_up(self._shard)
         return self._shard.local.detach()
 
     @classmethod
@@ -89,12 +114,23 @@ class ShardedTensor(torch.Tensor):
         return copy.requires_grad_(self.requires_grad)
 
     def _refuse_raw_memory(self, *args: Any, **kwargs: Any) -> NoReturn:
+        if (region := self._shard.sharding.barriers.region) is not None and region.owner is not None:
+            raise UnsupportedError(f"{self._shard.label} is sharded: {_NO_KERNELS}")
         raise UnsupportedError(
             f"{self._shard.label} is sharded, so it has no memory to point at. To write safetensors or in place of "
             "save_pretrained, call shardwise.export(model, path). For a plain tensor, call .full()"
         )
 
-    data_ptr = untyped_storage = storage = share_memory_ = __dlpack__ = _refuse_raw_memory
+    def data_ptr(self) -> Any:
+        """An optimizer may compare addresses, to tell a view from a copy."""
+        return self._address(sys._getframe(1))
+
+    def _address(self, caller: FrameType) -> "Address":
+        if self._shard.sharding.barriers.region is None or not _is_optimizer(caller):
+            self._refuse_raw_memory()
+        return Address(self._shard.name, int(self.storage_offset()) * self.itemsize)
+
+    untyped_storage = storage = share_memory_ = __dlpack__ = _refuse_raw_memory
 
     def _like(self, local: torch.Tensor, stride: Sequence[int] | None = None) -> "ShardedTensor":
         """A new tensor with this one's shape and ranges."""

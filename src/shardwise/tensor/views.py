@@ -1,13 +1,16 @@
 """Views of a ShardedTensor. They move no data, so an edit through a view reaches the shard."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 import torch
 
+from shardwise import _torch
 from shardwise.tensor.operands import Call
 from shardwise.tensor.sharded import ShardedTensor, View, wrap
 
 _KEEP_ORDER = {"view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze"}
+IN_PLACE = {"t_", "transpose_", "squeeze_", "unsqueeze_"}
 
 
 def alias(call: Call) -> ShardedTensor:
@@ -22,6 +25,20 @@ def alias(call: Call) -> ShardedTensor:
         base.storage_offset(),
         base.dtype,
     )
+
+
+def in_place(refuse: Callable[[Call], NoReturn], call: Call) -> ShardedTensor:
+    """The tensor becomes the view. A weight or a gradient must keep the shape that the engine knows."""
+    tensor: ShardedTensor = call.args[0]
+    shard = tensor._shard
+    result = getattr(tensor, call.operator.name.removesuffix("_"))(*call.args[1:])
+    if (result.shape, result.stride()) != (tensor.shape, tensor.stride()):
+        if shard.slot is not None or shard.is_gradient:
+            refuse(call)
+        shard.sharding.barriers.catch_up(shard)
+        _torch.set_data(tensor, result)
+        tensor._view = result._view
+    return tensor
 
 
 def view(call: Call) -> Any:

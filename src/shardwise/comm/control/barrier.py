@@ -43,6 +43,14 @@ class Engine(Protocol):
         """Wait for all transfers, and make the reduced gradients visible."""
 
 
+class Backlog(Protocol):
+    """Work that a region has put off, and that every rank finishes together."""
+
+    def holds(self, shard: object) -> bool: ...
+
+    def finish(self) -> None: ...
+
+
 @dataclass
 class Region:
     """A collective region: code that every rank runs, after a barrier."""
@@ -52,6 +60,7 @@ class Region:
     owner: FrameType | None = None  # for a region with no `finally`: it is over once this frame is
     operations: int = 0
     gathered: tuple[object, torch.Tensor] | None = None  # the last shard that was gathered, and its value
+    backlog: Backlog | None = None
 
 
 class Barriers:
@@ -109,6 +118,7 @@ class Barriers:
     def attempt(self, doing: str, details: str) -> Iterator[bool]:
         """Yield True, inside a region, if every rank is making this same operation."""
         if self.region is not None:
+            self.catch_up()
             yield True
             return
         result = self._barrier(
@@ -130,6 +140,7 @@ class Barriers:
     def write(self, doing: str, details: str = "", *, single_operation: bool = False) -> Iterator[None]:
         """Pass a barrier, and run the body as a region. Inside a region it only checks that the ranks still agree."""
         if self.region is not None:
+            self.catch_up()
             self.confirm(doing, details)
             yield
             return
@@ -148,9 +159,20 @@ class Barriers:
         self._region = region
 
     def end_write(self) -> None:
-        if self._region is not None:
-            self._region = None
-            self._fallback.next_write_version()
+        if (region := self._region) is not None:
+            try:
+                if region.backlog is not None:
+                    region.owner = None  # Its frame may have ended.
+                    region.backlog.finish()
+            finally:
+                self._region = None
+                self._fallback.next_write_version()
+
+    def catch_up(self, shard: object = None) -> None:
+        """Finish what the region has put off: in any case, or if that concerns `shard`."""
+        backlog = None if (region := self.region) is None else region.backlog
+        if backlog is not None and (shard is None or backlog.holds(shard)):
+            backlog.finish()
 
     @property
     def region(self) -> Region | None:
