@@ -26,7 +26,7 @@ def save_t5(folder):
 def architecture(name, **settings):
     """A tiny model of any type, for the tokenizer of bytes."""
     config = tiny_config(name, decoder=False)
-    config.get_text_config().update({"vocab_size": 257, **settings})
+    config.get_text_config().update({"vocab_size": 264, **settings})
     families = [transformers.AutoModelForCausalLM, transformers.AutoModelForImageTextToText]
     family = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else families[bool(config.sub_configs)]
     torch.manual_seed(0)
@@ -60,6 +60,13 @@ def save_pairs(path, count, *, seed=0):
     draw = random.Random(seed)
     words = ["".join(draw.choices("abcd", k=draw.randint(1, 12))) for _ in range(count)]
     path.write_text("".join(json.dumps({"prompt": word, "completion": word.upper()}) + "\n" for word in words))
+    return str(path)
+
+
+def save_long_pairs(path):
+    """Sixteen, of up to 255 tokens, whose activations outweigh a tiny model."""
+    rows = ({"prompt": "a" * (200 - 9 * row), "completion": "bcd" * 18} for row in range(16))
+    path.write_text("\n".join(map(json.dumps, rows)))
     return str(path)
 
 

@@ -121,8 +121,10 @@ class _Search:
         )
 
     def _fit(self, precision: Dtype, rows: int, best: Choice, blocks: int) -> Fit:
-        memory = f"at most {show_size(best.peak_bytes)} of {show_size(self.budget)} a rank"
-        summary = f"{self._describe(precision, rows)}, {best.recomputed} of {blocks} blocks recomputed: {memory}"
+        summary = self._describe(precision, rows)
+        if not self.options.memory:  # Otherwise the engine chooses the rest, and says so.
+            summary += f", {best.recomputed} of {blocks} blocks recomputed: at most {show_size(best.peak_bytes)}"
+            summary += f" of the {show_size(self.budget)} that a rank may take"
         return Fit(precision, rows, best.stage, best.recomputed / max(blocks, 1), summary)
 
     def _leanest(self, precision: Dtype, rows: int, error: Exception) -> Fit:

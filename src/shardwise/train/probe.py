@@ -40,13 +40,12 @@ class Probe:
         """Whether sequences that share a row of so many tokens each get the numbers that they would get alone."""
         return not self._model.config.is_encoder_decoder and bool(_attempt(lambda: self._keeps_apart(scorer, tokens)))
 
+    @torch.no_grad()
     def check_router(self, router: Router) -> None:
-        def is_the_models() -> bool:
-            output = Scorer(self._model, None, router).output(self._sample)
-            routing = router.routing(output.router_logits, self._sample.inputs["attention_mask"])
-            return self._agree(router.loss(routing, routing.choices), output.aux_loss)
-
-        if not _attempt(is_the_models):
+        output = Scorer(self._model, None, router).output(self._sample)
+        expected = getattr(output, "aux_loss", None)
+        found = _attempt(lambda: router.routing(output.router_logits, self._sample.inputs["attention_mask"]))
+        if not (found and isinstance(expected, Tensor) and self._agree(router.loss(found, found.choices), expected)):
             raise UsageError(f"this model's router loss is not the usual load-balancing one; {WAY_OUT}")
 
     def _find_squash(self) -> Squash | None:

@@ -1,0 +1,195 @@
+"""Whole runs on other kinds of model and with other optimizers, against one plain process."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from safetensors.torch import load_file
+
+import shardwise
+from shardwise.train import demo
+from shardwise.train.data.examples import collate
+from tests.ranks import run_ranks
+from tests.train import tiny
+from tests.train.test_job import open_model, plain_loss, plain_run, read_records, succeed
+from tests.train.tiny import losses, metrics
+
+
+@pytest.fixture
+def pairs(tmp_path):
+    return tiny.save_pairs(tmp_path / "pairs.jsonl", 11)
+
+
+@pytest.fixture
+def command(pairs, tmp_path):
+    def command(model, output, flags=""):
+        usual = f"--data {pairs} --batch-size 5 --lr 0.01 --dropout 0 --optimizer sgd --steps 3"
+        return f"train --model {model} --output {tmp_path / output} {usual} {flags}".split()
+
+    return command
+
+
+def in_one_process(job):
+    return run_ranks(lambda _: job(), 1, backend=None)[0]
+
+
+def batches(data):
+    return shardwise.Loader(read_records(data), 5, shuffle=True, collate=list)
+
+
+def weights(folder):
+    return load_file(Path(folder, "model.safetensors"))
+
+
+def test_packed_batches_train_as_plain_pytorch_does(command, pairs, tmp_path):
+    model = tiny.save(tiny.architecture("granite", logits_scaling=0.3, tie_word_embeddings=True), tmp_path / "source")
+    [printed] = succeed(2, command(model, "run", "--recompute 0.5"))
+    expected, history = in_one_process(lambda: plain_run(model, pairs, epochs=1))
+    assert losses(tmp_path / "run") == pytest.approx(history, abs=1e-5)
+    torch.testing.assert_close(open_model(tmp_path / "run/model")[0].state_dict(), expected.state_dict())
+
+    lines = metrics(tmp_path / "run")
+    read = [sum(len(pair["prompt"] + "\n" + pair["completion"]) for pair in batch) for batch in batches(pairs)]
+    assert [(line["input_tokens"], line["padding"]) for line in lines] == [(count, 0) for count in read]
+    assert lines[-1]["tokens_per_second"] == pytest.approx(
+        sum(read) / sum(line["seconds"] for line in lines), abs=0.1, rel=1e-3
+    )
+    assert lines[-1]["seconds_left"] == 0
+    assert "This model" not in printed
+
+
+@pytest.mark.slow
+def test_a_model_that_takes_no_shortcut_says_so_and_trains_as_plain_pytorch_does(command, pairs, tmp_path):
+    model = tiny.save(tiny.architecture("m2m_100"), tmp_path / "source")
+    [printed] = succeed(2, command(model, "run"))
+    assert "it holds whole logits" in printed and "so they are padded" in printed
+    assert losses(tmp_path / "run") == pytest.approx(in_one_process(lambda: plain_run(model, pairs, 1)[1]), abs=1e-5)
+
+
+def plain_mixture(folder, data):
+    """Each batch in one call, whose `aux_loss` is transformers' own."""
+    (model, tokenizer), history = open_model(folder), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+    for records in batches(data):
+        texts = [tokenizer(f"{record['prompt']}\n{record['completion']}").input_ids for record in records]
+        batch = collate([{"input_ids": text, "labels": text} for text in texts], pad=0)
+        balance = model(batch["input_ids"], batch["attention_mask"]).aux_loss
+        model.config.output_router_logits = False
+        loss = plain_loss(model, tokenizer, records)
+        model.config.output_router_logits = True
+        (loss + model.config.router_aux_loss_coef * balance).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        history += [loss.item(), balance.item()]
+    return model.state_dict(), history
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks", "flags"),
+    [
+        ("mixtral", 2, "--micro-batch-size 2"),  # One rank has two micro-batches, and the other one or none.
+        pytest.param("qwen3_moe", 3, "--recompute all", marks=pytest.mark.slow),
+        pytest.param("gpt_oss", 1, "--micro-batch-size 3", marks=pytest.mark.slow),  # padded
+    ],
+)
+def test_the_routers_loss_is_that_of_the_whole_batch(name, ranks, flags, command, pairs, tmp_path):
+    model = tiny.save(tiny.architecture(name, output_router_logits=True, router_aux_loss_coef=5.0), tmp_path / "source")
+    succeed(ranks, command(model, "run", flags))
+    expected, history = in_one_process(lambda: plain_mixture(model, pairs))
+    found = [line[name] for line in metrics(tmp_path / "run") for name in ("loss", "router_loss")]
+    assert found == pytest.approx(history, abs=1e-5)
+    torch.testing.assert_close(open_model(tmp_path / "run/model")[0].state_dict(), expected, atol=1e-6, rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_vision_language_model_comes_out_whole(command, pairs, tmp_path):
+    source = tiny.architecture("qwen3_5").bfloat16()
+    source.generation_config.update(do_sample=True, top_k=7)
+    model = Path(tiny.save(source, tmp_path / "source"))
+    (model / "preprocessor_config.json").write_text('{"patch_size": 16}')
+    (model / "chat_template.jinja").write_text("{{ messages }}")
+    succeed(2, command(model, "full", "--lr 1"), command(model, "lora", "--lr 1 --lora"))
+
+    before, after = weights(model), weights(tmp_path / "full/model")
+    assert {key: each.dtype for key, each in after.items()} == {key: each.dtype for key, each in before.items()}
+    changed = [key for key in before if not torch.equal(before[key], after[key])]
+    assert changed and not any("visual" in key for key in changed) and any("visual" in key for key in before)
+    config = transformers.AutoConfig.from_pretrained(tmp_path / "full/model")
+    assert (config.architectures, config.dtype) == ([type(source).__name__], torch.bfloat16)
+    for name in ("generation_config.json", "preprocessor_config.json"):
+        assert json.loads((tmp_path / "full/model" / name).read_text()) == json.loads((model / name).read_text())
+    assert (tmp_path / "full/model/chat_template.jinja").read_text() == "{{ messages }}"
+
+    adapter = load_file(tmp_path / "lora/model/adapter_model.safetensors")
+    assert all("language_model" in key and each.dtype == torch.float32 for key, each in adapter.items())
+    first = in_one_process(lambda: plain_loss(*open_model(model), next(iter(batches(pairs)))).item())
+    assert [losses(tmp_path / name)[0] for name in ("full", "lora")] == pytest.approx([first] * 2, abs=1e-5)
+
+
+def test_the_export_has_the_sources_dtype_unless_another_is_asked_for(command, tmp_path):
+    model = tiny.save_llama(tmp_path / "source", dtype=torch.bfloat16)
+    succeed(1, command(model, "own"), command(model, "wide", "--export-dtype fp32"))
+    rounded = {key: each.bfloat16() for key, each in weights(tmp_path / "wide/model").items()}
+    torch.testing.assert_close(weights(tmp_path / "own/model"), rounded, atol=0, rtol=0)
+    dtypes = [transformers.AutoConfig.from_pretrained(tmp_path / name / "model").dtype for name in ("own", "wide")]
+    assert dtypes == [torch.bfloat16, torch.float32]
+
+
+def plain_steps(folder, build, data, order):
+    optimizers = build(model := open_model(folder)[0])
+    for records in batches(data):
+        plain_loss(model, demo.tokenizer(), records[::order]).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    return model.state_dict()
+
+
+def muon(model):
+    matrices = [p for p in model.model.layers.parameters() if p.ndim == 2]
+    rest = [p for p in model.parameters() if not any(p is matrix for matrix in matrices)]
+    return (
+        torch.optim.Muon(matrices, 0.01, weight_decay=0, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW(rest, 0.01, weight_decay=0),
+    )
+
+
+def adamw8bit(model):
+    import bitsandbytes
+
+    return [bitsandbytes.optim.AdamW8bit(model.parameters(), 0.01, weight_decay=0)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("optimizers", [muon, adamw8bit])
+def test_an_optimizer_resumes_and_steps_as_it_does_in_one_process(optimizers, command, pairs, tmp_path):
+    """Both round coarsely, which magnifies a gradient's last bit. Another order of one process's sums shows how much."""
+    source, flags = tiny.save(tiny.architecture("llama"), tmp_path / "source"), f"--optimizer {optimizers.__name__}"
+    runs = [("run", 2), ("run", 3), ("straight", 3)]
+    succeed(2, *(command(source, name, f"{flags} --steps {steps}") for name, steps in runs))
+    found = weights(tmp_path / "run/model")
+    torch.testing.assert_close(found, weights(tmp_path / "straight/model"), atol=0, rtol=0)
+    expected, reordered = in_one_process(lambda: [plain_steps(source, optimizers, pairs, order) for order in (1, -1)])
+
+    def distance(state):
+        return torch.stack([(state[key] - expected[key]).norm() for key in expected]).norm()
+
+    moved = distance(weights(source))  # Rounding to 8 bits errs by a hundredth of it.
+    assert distance(found) <= 3 * distance(reordered) + moved / 1000 < moved / 3
+
+
+@pytest.mark.slow
+def test_a_run_that_began_with_padded_batches_keeps_them(command, tmp_path):
+    """Dropout's draws depend on the shape of a batch."""
+    model = tiny.save_llama(tmp_path / "source")
+    succeed(1, command(model, "run", "--steps 1"))
+    saved = json.loads((tmp_path / "run/run.json").read_text())
+    (tmp_path / "run/run.json").write_text(json.dumps({key: saved[key] for key in saved.keys() - {"edition", "fit"}}))
+    succeed(1, command(model, "run", "--steps 2"), command(model, "run", "--steps 5"))
+    assert [line["padding"] > 0 for line in metrics(tmp_path / "run")] == [False, True, False, True, True]

@@ -1,0 +1,81 @@
+"""Both trackers run offline, and keep what they are sent in the test's folder."""
+
+import contextlib
+import io
+import json
+import struct
+
+import pytest
+
+from shardwise.errors import ShardwiseError
+from shardwise.train import trackers
+from shardwise.train.folder import RunFolder
+from shardwise.train.options import Options
+from tests.ranks import run_ranks
+from tests.train import tiny
+from tests.train.test_job import succeed
+
+
+@pytest.fixture(autouse=True)
+def offline(tmp_path, monkeypatch):
+    settings = {
+        "WANDB_MODE": "offline",
+        "WANDB_ERROR_REPORTING": "false",
+        **{f"WANDB_{kind}_DIR": str(tmp_path / "wandb") for kind in ("CACHE", "CONFIG", "DATA")},
+        "MLFLOW_TRACKING_URI": (tmp_path / "mlruns").as_uri(),
+        "MLFLOW_ALLOW_FILE_STORE": "true",
+        "MLFLOW_DISABLE_TELEMETRY": "true",
+    }
+    for name, value in settings.items():
+        monkeypatch.setenv(name, value)
+
+
+def in_wandb(folder, run_id):
+    """Its file is a log of LevelDB's: after 7 bytes, each record has a checksum, a length and a kind."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    found = []
+    for path in folder.glob(f"wandb/offline-run-*/run-{run_id}.wandb"):
+        log = io.BytesIO(path.read_bytes()[7:])
+        while header := log.read(7):
+            items = Record.FromString(log.read(struct.unpack("<IHB", header)[1])).history.item
+            values = {item.key or "".join(item.nested_key): json.loads(item.value_json) for item in items}
+            found += [(values["step"], values["loss/training"])] if values else []
+    return sorted(found)
+
+
+def in_mlflow(run_id):
+    import mlflow
+
+    history = mlflow.MlflowClient().get_metric_history(run_id, "loss/training")
+    run = mlflow.get_run(run_id)
+    return sorted((metric.step, metric.value) for metric in history), run.info.status, run.data.params["lr"]
+
+
+@pytest.mark.slow
+def test_a_run_that_resumes_is_one_run_in_each_tracker(tmp_path):
+    model, data = tiny.save_llama(tmp_path / "llama"), tiny.save_pairs(tmp_path / "pairs.jsonl", 11)
+    command = f"train --model {model} --data {data} --output {tmp_path}/run --report-to wandb --report-to mlflow"
+    succeed(1, *(f"{command} --lr 0.01 --steps {steps}".split() for steps in (2, 3)))
+    ids = json.loads((tmp_path / "run/trackers.json").read_text())
+    [found] = run_ranks(lambda _: (in_wandb(tmp_path / "run", ids["wandb"]), in_mlflow(ids["mlflow"])), 1, backend=None)
+    expected = list(enumerate(tiny.losses(tmp_path / "run"), 1))
+    assert found == (expected, (expected, "FINISHED", "0.01"))
+
+
+def test_a_tracker_stops_a_run_only_at_its_start(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise ConnectionError("no server")
+
+    options, folder = Options(report_to=["wandb"]), RunFolder(str(tmp_path))
+    monkeypatch.setitem(trackers._TRACKERS, "wandb", refuse)
+    with (
+        pytest.raises(ShardwiseError, match="wandb could not start: no server"),
+        trackers.open_trackers(options, folder),
+    ):
+        pass
+    monkeypatch.setitem(trackers._TRACKERS, "wandb", lambda *_: contextlib.nullcontext(("id", refuse)))
+    with pytest.warns(match="wandb failed at step 1") as caught, trackers.open_trackers(options, folder) as [chart]:
+        chart(1, {})
+        chart(2, {})
+    assert len(caught) == 1
