@@ -11,6 +11,10 @@ nav:
       - Pretrained models: pretrained.md
       - Checkpoints: checkpoints.md
       - Trainer, Lightning and Accelerate: trainers.md
+      - TRL: trl.md
+      - Reinforcement learning: rl.md
+      - QLoRA: qlora.md
+      - Optimizers: optimizers.md
       - Loader: loader.md
       - AdaScale: adascale.md
       - Pipelines: pipeline.md

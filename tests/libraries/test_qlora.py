@@ -1,6 +1,8 @@
 """Adapters on a quantised base, against the same libraries in one process."""
 
 import copy
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
@@ -140,5 +142,19 @@ def test_own_layers_mixed_precision_and_refusals():
         layer.weight = nn.Parameter(to_nf4(layer.weight.detach(), 64, 16))
         with pytest.raises(UnsupportedError, match="only if it is frozen"):
             shardwise.shard(layer)
+
+    run_ranks(job, 2)
+
+
+def test_the_example_learns_and_its_merged_model_loads(tmp_path):
+    def job(rank):
+        stay_offline()
+        from transformers import AutoModelForCausalLM
+
+        torch.manual_seed(rank)
+        before, after = runpy.run_path(str(Path(__file__).parents[2] / "examples/qlora.py"))["main"](output=tmp_path)
+        counting = torch.arange(16)[None]
+        merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+        assert max(after, merged(input_ids=counting, labels=counting).loss) < before / 2
 
     run_ranks(job, 2)

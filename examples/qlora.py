@@ -1,0 +1,52 @@
+"""QLoRA: adapters on a 4-bit base, which is sharded too. Needs the extras `train` and `bitsandbytes`.
+
+torchrun --standalone --nproc-per-node 2 examples/qlora.py [MODEL [OUTPUT]]
+"""
+
+import sys
+import tempfile
+
+import peft
+import torch
+from bitsandbytes.optim import AdamW8bit
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, LlamaConfig
+
+import shardwise
+
+
+def load_in_4_bits(name):
+    """Without a name, a tiny Llama stands in."""
+    four_bits = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
+    with tempfile.TemporaryDirectory() as folder:
+        if name is None:
+            sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
+            AutoModelForCausalLM.from_config(
+                LlamaConfig(vocab_size=32, initializer_range=0.2, **sizes)
+            ).save_pretrained(folder)
+        return AutoModelForCausalLM.from_pretrained(
+            name or folder, quantization_config=four_bits, dtype=torch.float32, device_map="cpu"
+        )
+
+
+def main(name=None, output=None, steps=20):
+    model = peft.get_peft_model(load_in_4_bits(name), peft.LoraConfig(target_modules="all-linear"))
+    model = shardwise.shard(model).train()
+    optimizer = AdamW8bit([parameter for parameter in model.parameters() if parameter.requires_grad], lr=1e-2)
+
+    losses = []
+    for _ in range(steps):
+        counting = torch.arange(16)[None] + torch.randint(8, (2, 1))
+        loss = model(input_ids=counting, labels=counting).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+
+    if output is not None:
+        shardwise.export(model, f"{output}/adapter")
+        shardwise.export(model, f"{output}/merged", merge_lora=True)
+    return losses[0], losses[-1]
+
+
+if __name__ == "__main__":
+    print("the loss went from {:.3f} to {:.3f}".format(*main(*sys.argv[1:])))
