@@ -220,6 +220,7 @@ SAME = {
     "tools with no wrapper": {"messages": CHAT, "functions": [ADD["function"]]},
     "a column for the system prompt": {"system": "Count.", "messages": CHAT[1:], "tools": [ADD], "prompt": "1 + 2?"},
     "a prompt and a completion": {"prompt": CHAT[:2], "completion": CHAT[2:], "tools": [ADD]},
+    "both of them as JSON": {"prompt": json.dumps(CHAT[:2]), "completion": json.dumps(CHAT[2:]), "tools": [ADD]},
     "sharegpt": {
         "system": "Count.",
         "tools": json.dumps([ADD["function"]]),
@@ -325,7 +326,7 @@ def test_an_instruction_is_a_pair_for_any_other_model(encode, tokenizer):
     assert spelled(encode([ALPACA], seq2seq=True)[0], tokenizer) == ("Translate.\n\nGuten Tag", "Good day")
     tokenizer.chat_template = None
     dolly = {"instruction": "Translate.", "context": "Guten Tag", "response": "Good day", "category": "language"}
-    for row in (ALPACA, dolly):
+    for row in (ALPACA, dolly, ALPACA | {"prompt": "### Task: Translate. Guten Tag"}):
         assert spelled(encode([row])[0], tokenizer) == ("Translate.\n\nGuten Tag\nGood day", "Good day<|end|>")
 
 

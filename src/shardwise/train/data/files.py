@@ -118,7 +118,7 @@ def _files_under(folder: Path, notes: Notes, splits: Sequence[str]) -> list[Path
     found = sorted(path for path in folder.rglob("*") if not path.is_dir() and not is_hidden(path.relative_to(folder)))
     # A folder from `save_to_disk` lists its own files. The others in it are metadata and the leavings of `map`.
     listed: list[Path] = []
-    for root in sorted({path.parent for path in found if is_saved_dataset(path)}):
+    for root in sorted({path.parent for path in found if _is_saved_dataset(path)}):
         if any(path.is_relative_to(root) for path in found):
             found = [path for path in found if not path.is_relative_to(root)]
             listed += _saved_files(root, notes, splits)
@@ -141,7 +141,7 @@ def _files_under(folder: Path, notes: Notes, splits: Sequence[str]) -> list[Path
     return chosen
 
 
-def is_saved_dataset(index: Path) -> bool:
+def _is_saved_dataset(index: Path) -> bool:
     """Whether this is the file in which `save_to_disk` lists a folder's splits or files."""
     if index.name == "state.json":
         return index.with_name("dataset_info.json").is_file() and index.is_file()

@@ -1,5 +1,6 @@
 """What a row stands for once all of its columns are read: a text, a pair or a chat."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ from shardwise.train.data.rows import Row
 from shardwise.train.data.values import as_data, as_text, is_empty, is_object, parsed
 
 _SYSTEM = ("system", "system_prompt", "system_message")
+_MESSAGES_AS_JSON = re.compile(r'\s*\[\s*{\s*"(role|content)"\s*:(?=.*"(role|content)"\s*:).*}\s*]\s*', re.DOTALL)
 _HISTORY = 'history must be a list such as [["a question", "its answer"], ...]'
 _SETTINGS = 'chat_template_kwargs must be an object such as {"enable_thinking": false}'
 
@@ -52,6 +54,8 @@ class Interpreter:
     def _instruction(self, row: Row, unread: dict[str, Any]) -> Row | None:
         """Alpaca's form, and Dolly's."""
         asked = [row.values[0], unread.pop("input", None), unread.pop("context", None)]
+        if as_text(row.values[0], row.place) in str(unread.get("prompt")):  # It is these, in another model's layout.
+            unread.pop("prompt", None)
         if not self.has_chats and "history" not in unread:
             return self._pair(row, [*(unread.pop(name, None) for name in _SYSTEM), *asked])
         if (pair := self._pair(row, asked)) is None:
@@ -109,4 +113,6 @@ def _joined(values: Sequence[Any], place: str) -> str:
 
 
 def _are_messages(value: Any) -> bool:
+    if isinstance(value, str):
+        return _MESSAGES_AS_JSON.fullmatch(value) is not None
     return type(value) is list and bool(value) and all(map(is_object, value))

@@ -87,7 +87,7 @@ def _role(value: Any, place: str, notes: Notes) -> str:
 def _content(value: Any, role: str, place: str) -> tuple[str, str]:
     """The text and the reasoning, of a string or of a list of parts."""
     is_list = type(value) is list
-    if role == "tool" and (is_object(value) or (is_list and not all(map(_is_part, value)))):
+    if role == "tool" and (is_object(value) or (is_list and not (value and all(map(_is_part, value))))):
         return _as_json(as_data(value), place), ""
     if not is_list:
         return as_text(value, place), ""

@@ -4,8 +4,8 @@ A reply is what the template adds to the generation prompt. That is enough while
 templates also rewrite earlier turns, to drop their reasoning or to move the system prompt. Then marks are put into the
 messages around a reply, which show where it has gone:
 
-    ...the question[mark]<end>\n<start>assistant\n  the reply<end>  \n<start>user\n[mark]the next question...
-                         `-- as in the prompt --'   `-- learned -'
+    ...the question[mark]<end><start>assistant: the reply<end><start>user: [mark]the next question...
+                         `- as in the prompt -'`-- learned --'
 """
 
 import functools
@@ -92,11 +92,11 @@ class Template:
                 if role not in ("system", "developer") and not calls:
                     raise DataError(place, f"the chat template does not show {role!r} messages; {_OTHER_TEMPLATE}")
                 notes.add(f"{role} messages whose text the chat template leaves out", place)
-            inline = content.rpartition("</think>")[0].rpartition("<think>")[2].strip()
-            apart = message.get("reasoning_content", "").strip()
-            if role == "assistant" and (
-                _mark("reasoning_content", index) not in shown if apart else inline not in text
-            ):
+            if message.get("reasoning_content", "").strip():
+                has_reasoning = _mark("reasoning_content", index) in shown
+            else:
+                has_reasoning = content.rpartition("</think>")[0].rpartition("<think>")[2].strip() in text
+            if role == "assistant" and not has_reasoning:
                 notes.add("replies whose reasoning the chat template leaves out", place)
 
     def _check_tools_are_shown(self, chat: Chat, text: str) -> None:
@@ -147,6 +147,7 @@ class Template:
             return rest
 
         opened = _with_mark(chat, index - 1, opening, last=True)
+        # What follows the turn before: in the prompt for this reply, and in the whole chat.
         lead, rest = past_the_opening(opened, index, prompt=True), past_the_opening(opened)
         offset, start = len(text) - len(rest), _shared_length(lead, rest)
         ending_before = _shared_length(lead, past_the_opening(opened, index))
@@ -160,6 +161,7 @@ class Template:
         if index + 1 == len(chat.messages):
             return offset + start, len(text.rstrip() if text.rstrip().endswith(tuple(self._added_tokens)) else text)
 
+        # The reply ends within this, which goes on to the next turn's content.
         stretch, found, _ = past_the_opening(_with_mark(opened, index + 1, closing, last=False)).partition(closing)
         alone = past_the_opening(opened, index + 1)  # The reply as the model would write it, as the last.
         if alone.startswith(lead) and stretch.startswith(alone) and rest.startswith(alone):
