@@ -4,33 +4,19 @@ torchrun --standalone --nproc-per-node 2 examples/qlora.py [MODEL [OUTPUT]]
 """
 
 import sys
-import tempfile
 
 import peft
 import torch
 from bitsandbytes.optim import AdamW8bit
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig, LlamaConfig
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import shardwise
 
 
-def load_in_4_bits(name):
-    """Without a name, a tiny Llama stands in."""
-    four_bits = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
-    with tempfile.TemporaryDirectory() as folder:
-        if name is None:
-            sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
-            AutoModelForCausalLM.from_config(
-                LlamaConfig(vocab_size=32, initializer_range=0.2, **sizes)
-            ).save_pretrained(folder)
-        return AutoModelForCausalLM.from_pretrained(
-            name or folder, quantization_config=four_bits, dtype=torch.float32, device_map="cpu"
-        )
-
-
-def main(name=None, output=None, steps=20):
-    model = peft.get_peft_model(load_in_4_bits(name), peft.LoraConfig(target_modules="all-linear"))
-    model = shardwise.shard(model).train()
+def main(name="HuggingFaceTB/SmolLM2-135M-Instruct", output=None, steps=20):
+    nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
+    base = AutoModelForCausalLM.from_pretrained(name, quantization_config=nf4, dtype=torch.float32, device_map="cpu")
+    model = shardwise.shard(peft.get_peft_model(base, peft.LoraConfig(target_modules="all-linear"))).train()
     optimizer = AdamW8bit([parameter for parameter in model.parameters() if parameter.requires_grad], lr=1e-2)
 
     losses = []

@@ -13,6 +13,7 @@ import transformers
 from shardwise.cli import main
 from tests import simulated
 from tests.accelerator.setups import needs_compiler
+from tests.libraries.test_qlora import save_base
 from tests.ranks import rank_outcomes
 from tests.train import tiny
 
@@ -151,10 +152,14 @@ def test_a_missing_script_is_refused_before_anything_starts(capsys):
 @pytest.mark.parametrize(
     "example", [path.name for path in sorted((ROOT / "examples").iterdir()) if "shardwise.shard(" in path.read_text()]
 )
-def test_every_example_that_shards_passes(check, example, tmp_path):
+def test_every_example_that_shards_passes(check, example, tmp_path, monkeypatch):
     arguments = []
     if example == "resume_from_s3.py":
         arguments = ["checkpoints"]
+    if example == "qlora.py":
+        monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+        save_base(tmp_path / "base", layers=1)
+        arguments = [tmp_path / "base"]
     if example == "summarise.py":
         (tmp_path / "papers.jsonl").write_text('{"abstract": "a long text", "summary": "short"}\n' * 40)
         model = tiny.save_t5(tmp_path / "t5")

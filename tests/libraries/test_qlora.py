@@ -18,12 +18,12 @@ from tests.ranks import run_ranks
 pytestmark = pytest.mark.slow
 
 
-def save_base(folder, seed=0):
+def save_base(folder, seed=0, layers=6):
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(seed)
     sizes = {"hidden_size": 64, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 4}
-    config = AutoConfig.for_model("qwen2", vocab_size=32, num_hidden_layers=6, initializer_range=0.1, **sizes)
+    config = AutoConfig.for_model("qwen2", vocab_size=32, num_hidden_layers=layers, initializer_range=0.1, **sizes)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
 
 
@@ -110,7 +110,8 @@ def test_train_resume_on_other_ranks_export_and_merge(tmp_path):
 
             whole = shardwise.full_state_dict(model)
             assert whole.keys() == plain.state_dict().keys()
-            if scheme != "bf16":  # Its adapters differ by rounding, and so would many codes.
+            if scheme != "torchao nf4":  # peft cannot merge into it.
+                # A last bit of an adapter could change a code.
                 with torch.no_grad():
                     for name, parameter in plain.named_parameters():
                         if parameter.requires_grad:
@@ -147,12 +148,16 @@ def test_own_layers_mixed_precision_and_refusals():
 
 
 def test_the_example_learns_and_its_merged_model_loads(tmp_path):
+    save_base(tmp_path / "base", layers=1)
+
     def job(rank):
         stay_offline()
         from transformers import AutoModelForCausalLM
 
         torch.manual_seed(rank)
-        before, after = runpy.run_path(str(Path(__file__).parents[2] / "examples/qlora.py"))["main"](output=tmp_path)
+        before, after = runpy.run_path(str(Path(__file__).parents[2] / "examples/qlora.py"))["main"](
+            tmp_path / "base", tmp_path, steps=40
+        )
         counting = torch.arange(16)[None]
         merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
         assert max(after, merged(input_ids=counting, labels=counting).loss) < before / 2
