@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 import torch.nn.functional as F
@@ -140,8 +141,7 @@ def test_the_export_has_the_sources_dtype_unless_another_is_asked_for(command, t
     assert dtypes == [torch.bfloat16, torch.float32]
 
 
-def plain_steps(folder, build, data, order):
-    optimizers = build(model := open_model(folder)[0])
+def take_steps(model, optimizers, data, order=1):
     for records in batches(data):
         plain_loss(model, demo.tokenizer(), records[::order]).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -175,13 +175,35 @@ def test_an_optimizer_resumes_and_steps_as_it_does_in_one_process(optimizers, co
     succeed(2, *(command(source, name, f"{flags} --steps {steps}") for name, steps in runs))
     found = weights(tmp_path / "run/model")
     torch.testing.assert_close(found, weights(tmp_path / "straight/model"), atol=0, rtol=0)
-    expected, reordered = in_one_process(lambda: [plain_steps(source, optimizers, pairs, order) for order in (1, -1)])
+
+    def plain(order):
+        return take_steps(model := open_model(source)[0], optimizers(model), pairs, order)
+
+    expected, reordered = in_one_process(lambda: (plain(1), plain(-1)))
 
     def distance(state):
         return torch.stack([(state[key] - expected[key]).norm() for key in expected]).norm()
 
     moved = distance(weights(source))  # Rounding to 8 bits errs by a hundredth of it.
     assert distance(found) <= 3 * distance(reordered) + moved / 1000 < moved / 3
+
+
+def plain_qlora(folder, adapter, data):
+    how = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
+    base = transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=how, device_map="cpu")
+    model = peft.PeftModel.from_pretrained(base, adapter, is_trainable=True).train()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.9)
+    take_steps(model, [optimizer], data)
+    return peft.get_peft_model_state_dict(model)
+
+
+@pytest.mark.slow
+def test_qlora_resumes_and_trains_the_adapter_that_one_process_does(command, pairs, tmp_path):
+    source, flags = tiny.save(tiny.architecture("llama"), tmp_path / "source"), "--lora --quantize nf4"
+    runs = [("start", "--lr 0 --steps 1"), ("run", "--lr 0.5 --steps 2"), ("run", "--lr 0.5 --recompute all")]
+    succeed(2, *(command(source, name, f"{flags} {more}") for name, more in runs))
+    expected = in_one_process(lambda: plain_qlora(source, tmp_path / "start/model", pairs))
+    torch.testing.assert_close(load_file(tmp_path / "run/model/adapter_model.safetensors"), expected)
 
 
 @pytest.mark.slow

@@ -75,7 +75,9 @@ def train(
     options = Options(**settings)
     if missing := [name for name in _EXTRA if find_spec(name) is None]:
         raise ShardwiseError(f"training needs {', '.join(missing)}: pip install 'shardwise[train]'")
-    optional = [*(options.report_to or ()), *["bitsandbytes"] * (options.optimizer == "adamw8bit")]
+    optional = [*(options.report_to or ())]
+    if options.quantize or options.optimizer == "adamw8bit":
+        optional.append("bitsandbytes")
     if missing := [name for name in optional if find_spec(name) is None]:
         raise ShardwiseError(f"these flags need {', '.join(missing)}: pip install {' '.join(missing)}")
 

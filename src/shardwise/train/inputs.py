@@ -22,7 +22,7 @@ from shardwise.train.options import Options
 
 # What a checkpoint's contents or the order of batches depend on.
 _FIXED = ("batch_size", "seed", "optimizer", "weight_decay", "adascale", "ignore")
-_FIXED_LORA = ("lora", "lora_rank", "lora_alpha", "lora_targets")
+_FIXED_LORA = ("lora", "lora_rank", "lora_alpha", "lora_targets", "quantize")
 
 
 @dataclass(frozen=True)

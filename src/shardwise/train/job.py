@@ -32,11 +32,10 @@ from shardwise.train.folder import Records
 from shardwise.train.inputs import Inputs, read_inputs
 from shardwise.train.loop import DivergedError, Trainer, learning_rate
 from shardwise.train.method import Method, choose_method
-from shardwise.train.model import build_model
+from shardwise.train.model import build_model, shard_model
 from shardwise.train.optimizers import build_optimizers
 from shardwise.train.options import Options
 from shardwise.train.overview import show_plan
-from shardwise.train.sharding import shard_arguments
 from shardwise.train.trackers import open_trackers
 
 _BEST = "best/validation.json"
@@ -54,7 +53,7 @@ def run(options: Options) -> int:
                 model = build_model(inputs.blueprint, options, with_towers=inputs.identity.is_current)
                 if fit := fit_to_memory(model, inputs, options):
                     options = fit.applied_to(options)
-                shardwise.shard(model, weights=inputs.blueprint.weights, **shard_arguments(model, options))
+                shard_model(model, inputs.blueprint, options)
             with RankGroup.join(timeout=options.timeout) as group:
                 return _Job(options, inputs, model, group, display).run(fit)
     except OSError as error:

@@ -24,6 +24,7 @@ from shardwise.errors import UsageError
 from shardwise.train import demo
 from shardwise.train.head import accept_targets
 from shardwise.train.options import Options
+from shardwise.train.sharding import DTYPES, shard_arguments
 
 _DROPOUT = re.compile(r"dropout(_rate|_prob)?$|pdrop$")
 _SEQ_LEN = 512
@@ -141,13 +142,16 @@ def _set_dropout(config: Any, rate: float) -> None:
 
 
 def build_model(blueprint: Blueprint, options: Options, *, with_towers: bool) -> Any:
-    """The model in fp32, without its weights. When it is sharded, each rank reads only its own share of them."""
+    """The model in fp32. Unless it is quantised, it has no weights yet, and each rank will read only its share."""
     torch.manual_seed(options.seed)
     family: Any = transformers.AutoModelForSeq2SeqLM if blueprint.seq2seq else transformers.AutoModelForCausalLM
     if with_towers and _is_multimodal(blueprint.config):
         family = transformers.AutoModelForImageTextToText
-    with shardwise.deferred_init():
-        model = family.from_config(blueprint.config, dtype=torch.float32)
+    if options.quantize:
+        model = _quantised(family, blueprint, options.quantize)
+    else:
+        with shardwise.deferred_init():
+            model = family.from_config(blueprint.config, dtype=torch.float32)
     if blueprint.name is not None:
         with contextlib.suppress(OSError):  # Not every model has one.
             saved = transformers.GenerationConfig.from_pretrained(blueprint.name, revision=blueprint.commit or "main")
@@ -159,6 +163,29 @@ def build_model(blueprint: Blueprint, options: Options, *, with_towers: bool) ->
         model = _with_adapters(model, blueprint, options, towers)
     accept_targets(model)
     return model
+
+
+def shard_model(model: Any, blueprint: Blueprint, options: Options) -> None:
+    if options.quantize:
+        for layer in (module for module in model.modules() if hasattr(module, "compute_dtype")):
+            layer.compute_dtype = DTYPES[options.precision or "fp32"]  # It was not settled when they were made.
+    shardwise.shard(model, weights=None if options.quantize else blueprint.weights, **shard_arguments(model, options))
+
+
+def _quantised(family: Any, blueprint: Blueprint, kind: str) -> Any:
+    """Each rank quantises the whole model, in host memory, since one device may have no room for it."""
+    if scheme_in(blueprint.config.to_dict()):
+        raise UsageError(f"{blueprint.name} is quantised already; leave --quantize out")
+    how = {"load_in_4bit": True, "bnb_4bit_quant_type": kind, "bnb_4bit_use_double_quant": True}
+    return family.from_pretrained(
+        blueprint.name,
+        revision=blueprint.commit or "main",
+        config=blueprint.config,
+        quantization_config=transformers.BitsAndBytesConfig(**how),  # type: ignore[no-untyped-call]
+        dtype=torch.float32,
+        device_map="cpu",
+        use_safetensors=True,
+    )
 
 
 def _towers(model: Any) -> list[str]:

@@ -126,6 +126,8 @@ class Options:
         "What model/ and best/ are stored in: fp32, bf16 or fp16.", "DTYPE", default="the source's")] = None
     report_to: Annotated[list[str] | None, _saving(
         "Also send the metrics to wandb or mlflow. Repeat it for both.", "NAME")] = None
+    quantize: Annotated[Literal["nf4"] | None, _lora(
+        "Keep the frozen linear layers in 4 bits, as QLoRA does: nf4.", "NAME")] = None
     # fmt: on
 
     def __post_init__(self) -> None:
@@ -142,6 +144,8 @@ class Options:
                 raise UsageError(f"give only one of {' and '.join(given)}")
         if self.adascale and self.optimizer == "muon":
             raise UsageError("--adascale cannot scale --optimizer muon, whose steps do not follow the gradient's size")
+        if self.quantize and self.merge:
+            raise UsageError("--merge would round the adapter to --quantize's 4 bits; merge it into --model with peft")
         if unknown := [name for name in self.report_to or () if name not in ("wandb", "mlflow")]:
             raise UsageError(f"--report-to takes wandb or mlflow, not {unknown[0]!r}")
         try:
@@ -188,7 +192,7 @@ _NEEDS = (
     ("eval_every", "eval_data"),
     ("lora", "model"),
     ("revision", "model"),
-    *((name, "lora") for name in ("lora_rank", "lora_alpha", "lora_targets", "merge")),
+    *((name, "lora") for name in ("lora_rank", "lora_alpha", "lora_targets", "merge", "quantize")),
 )
 _EXCLUSIVE = (("steps", "epochs"), ("text_column", "source_column", "messages_column"))
 

@@ -1,0 +1,128 @@
+"""Tokens a second of `shardwise train`, and of TRL's SFTTrainer on FSDP2, on one file of pairs.
+
+    python benchmarks/fine_tune.py scitldr-train.jsonl --source abstract --target summary
+
+All have TRL's defaults where they apply: bf16 over fp32 weights, AdamW, clipping, and 8 sequences of at most 1,024
+tokens a rank. TRL also recomputes its blocks by default. With its packing it gets 2 full rows a rank, which is about
+as many tokens. Only real tokens count, and the first step is not timed.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+ROWS, LENGTH = 8, 1024
+SHARDWISE = {"shardwise": "bf16", "shardwise-fp32": "fp32"}
+TRL = {
+    "trl": {},
+    "trl-packing": {"packing": True, "per_device_train_batch_size": 2},
+    "trl-no-recompute": {"gradient_checkpointing": False},
+}
+
+
+def run_shardwise(arguments: argparse.Namespace) -> None:
+    from shardwise.cli import main
+
+    settings = {
+        "model": arguments.model,
+        "data": arguments.data,
+        "output": arguments.output,
+        "source-column": arguments.source,
+        "target-column": arguments.target,
+        "batch-size": ROWS * arguments.ranks,
+        "seq-len": LENGTH,
+        "steps": arguments.steps,
+        "precision": SHARDWISE[arguments.rank_of],
+    }
+    sys.exit(main(["train", *(f"--{name}={value}" for name, value in settings.items())]))
+
+
+def run_trl(arguments: argparse.Namespace) -> None:
+    """Accelerate offers FSDP only on accelerators, so the model is sharded here, as Accelerate would shard it."""
+    import datasets
+    import torch
+    import torch.distributed as dist
+    import transformers
+    import trl
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    rows = map(json.loads, Path(arguments.data).read_text().splitlines())
+    pairs = [{"prompt": row[arguments.source] + "\n", "completion": row[arguments.target]} for row in rows]
+    usual = {"max_steps": arguments.steps, "save_strategy": "no", "report_to": "none", "disable_tqdm": True}
+    config = trl.SFTConfig(arguments.output, use_cpu=not torch.cuda.is_available(), **usual, **TRL[arguments.rank_of])
+    model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
+    trainer = trl.SFTTrainer(model, config, train_dataset=datasets.Dataset.from_list(pairs))
+    for module in (*model.model.layers, model):
+        fully_shard(module, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.bfloat16))
+    prepare = trainer.accelerator.prepare_model
+    trainer.accelerator.prepare_model = lambda model, **_: prepare(model, False, evaluation_mode=True)  # without DDP
+
+    counts, ends, step = [], [time.perf_counter()], trainer.training_step
+
+    def counted_step(model, inputs, *rest):
+        real = inputs["attention_mask"].sum() if "attention_mask" in inputs else real_tokens(inputs["position_ids"])
+        counts.append([int(real), inputs["input_ids"].numel()])
+        return step(model, inputs, *rest)
+
+    class Clock(transformers.TrainerCallback):
+        def on_step_end(self, *_, **__):
+            ends.append(time.perf_counter())
+
+    trainer.training_step = counted_step
+    trainer.add_callback(Clock())
+    trainer.train()
+    dist.all_reduce(totals := torch.tensor(counts, device=config.device))
+    if dist.get_rank() == 0:
+        lines = (
+            {"input_tokens": real, "padding": 1 - real / room, "seconds": end - start}
+            for (real, room), start, end in zip(totals.tolist(), ends, ends[1:], strict=False)
+        )
+        Path(arguments.output, "metrics.jsonl").write_text("\n".join(map(json.dumps, lines)))
+
+
+def real_tokens(positions):
+    """A packed row ends in padding, whose positions are all 0."""
+    return ((positions > 0).flip(1).cumsum(1) > 0).sum()
+
+
+def measure(contender: str, ranks: int) -> tuple[float, float]:
+    """Tokens a second, and the share of padding."""
+    private = {"HF_HUB_DISABLE_TELEMETRY": "1", "OMP_NUM_THREADS": str(max((os.cpu_count() or 1) // ranks, 1))}
+    with TemporaryDirectory() as output:
+        launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
+        rank = [*sys.argv, f"--rank-of={contender}", f"--output={output}"]
+        subprocess.run([*launcher, "--", *rank], check=True, stdout=sys.stderr, env=os.environ | private)
+        _, *steps = map(json.loads, Path(output, "metrics.jsonl").read_text().splitlines())
+    tokens = sum(step["input_tokens"] for step in steps)
+    room = sum(step["input_tokens"] / (1 - step["padding"]) for step in steps)
+    return tokens / sum(step["seconds"] for step in steps), 1 - tokens / room
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", help="JSON Lines")
+    parser.add_argument("--source", default="abstract")
+    parser.add_argument("--target", default="summary")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--only", nargs="+", choices=[*SHARDWISE, *TRL], default=["shardwise", "trl", "trl-packing"])
+    parser.add_argument("--rank-of", help=argparse.SUPPRESS)
+    parser.add_argument("--output", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.rank_of:
+        (run_shardwise if arguments.rank_of in SHARDWISE else run_trl)(arguments)
+        return
+    results = {contender: measure(contender, arguments.ranks) for contender in arguments.only}
+    print(f"\n{'':<18}{'tokens/s':>9}{'padding':>9}{'of the first':>14}")
+    for contender, (rate, padding) in results.items():
+        print(f"{contender:<18}{rate:>9,.0f}{padding:>9.1%}{rate / results[arguments.only[0]][0]:>14.2f}")
+
+
+if __name__ == "__main__":
+    main()
