@@ -1,4 +1,4 @@
-"""A loop written for Accelerate. The model goes to `shardwise.shard`, and everything else to `prepare`.
+"""A loop written for Accelerate. The model goes to `shardwise.shard`, and then to `prepare` as usual.
 
 torchrun --standalone --nproc-per-node 2 examples/with_accelerate.py
 """
@@ -18,8 +18,9 @@ def main(epochs=10):
     loader = DataLoader(TensorDataset(inputs, inputs[:, :4].abs()), batch_size=32, shuffle=True)
 
     model = nn.Sequential(nn.Linear(8, 64), nn.GELU(), nn.Linear(64, 4))
-    model = shardwise.shard(model, device=accelerator.device)  # `prepare` would wrap it in DDP.
-    optimizer, loader = accelerator.prepare(torch.optim.AdamW(model.parameters(), lr=2e-2), loader)
+    model = shardwise.shard(model, device=accelerator.device)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=2e-2)
+    model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
 
     losses = []
     for _ in range(epochs):

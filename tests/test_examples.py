@@ -18,6 +18,7 @@ LEARNERS = {
     "preference": {"steps": 20},
     "muon_average": {"steps": 25},
     "with_accelerate": {"epochs": 5},
+    "reinforce": {"steps": 20},
 }
 
 

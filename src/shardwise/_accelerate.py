@@ -17,12 +17,14 @@ from shardwise.engine.gathered import shardings_in
 from shardwise.errors import UnsupportedError, UsageError
 from shardwise.tensor import ShardedTensor
 from shardwise.tensor.total_norm import ignored
+from shardwise.tensor.wrappers import inner_tensors
 
 _ACCELERATOR = "accelerate.accelerator:Accelerator"
+_PREPARED = "_is_accelerate_prepared"
 
 
 def attach(model: nn.Module) -> None:
-    vars(model).setdefault("_is_accelerate_prepared", _PreparedOnRequest())
+    vars(model).setdefault(_PREPARED, _PreparedOnRequest())
     model.register_state_dict_post_hook(_adapt_state_dict)
 
 
@@ -35,13 +37,19 @@ class _PreparedOnRequest:
             return False
         given = caller.f_locals
         accelerator, model = given["self"], given["model"]
-        if (given["evaluation_mode"] and not given["device_placement"]) or not shardings_in(model):
+        if (given["evaluation_mode"] and not given["device_placement"]) or not _needs_no_ddp(model):
             return False
         _check(accelerator, model)
         accelerator.register_save_state_pre_hook(_refuse_weights_of_one_rank)
         if accelerator.prepare_model(model, device_placement=False, evaluation_mode=True) is not model:
             model.compile(**accelerator.state.dynamo_plugin.to_kwargs())  # The caller will not return the wrapper.
         return True
+
+
+def _needs_no_ddp(model: nn.Module) -> bool:
+    """A wrapper such as peft's passes the question on to the sharded model, but may have weights of its own."""
+    inside = {each for module in model.modules() if _PREPARED in vars(module) for each in module.parameters()}
+    return bool(shardings_in(model)) and all(each in inside for each in model.parameters() if each.requires_grad)
 
 
 def _check(accelerator: Any, model: nn.Module) -> None:
@@ -76,7 +84,7 @@ def _adapt_state_dict(model: nn.Module, state: dict[str, Any], prefix: str, meta
     while caller.f_code.co_name == "state_dict":
         caller = caller.f_back
     if _name_of(caller) == f"{_ACCELERATOR}.get_state_dict":
-        own = {key: value for key, value in state.items() if isinstance(value, ShardedTensor)}
+        own = {key: value for key, value in state.items() if isinstance(value, ShardedTensor) or inner_tensors(value)}
         is_unused = _name_of(caller.f_back) == f"{_ACCELERATOR}.save_state" and _does_not_write(caller.f_locals["self"])
         state.update(gathered_state(own, keep=not is_unused, tied=True))
         for key in own if is_unused else ():

@@ -42,11 +42,16 @@ class Companions:
     def begin(self, precision: str | None) -> None:
         """Once the trainer's model is sharded, and before TRL makes the others."""
         trainer, self._precision = self._trainer, precision
+        if getattr(trainer.args, "use_transformers_continuous_batching", False):
+            raise UnsupportedError(
+                "continuous batching, which runs the model in a thread of its own, is not supported. "
+                "Set use_transformers_continuous_batching=False, or use vLLM"
+            )
         for sharding in shardings_in(trainer.model)[:1]:  # The user may have sharded it.
             self._options["precision"] = sharding.settings.precision
         if (weights := filled_from(trainer.model)) and not _name_of(trainer.model):
             base_of(trainer.model).config.name_or_path = weights
-        trainer.accelerator.__class__ = _ShardingAccelerator
+        trainer.accelerator.__class__ = type("Accelerator", (_ShardingAccelerator, type(trainer.accelerator)), {})
         trainer.accelerator.shard_companion = self._shard
 
     def _shard(self, model: nn.Module) -> None:

@@ -5,7 +5,6 @@ import json
 import os
 
 import accelerate
-import peft
 import pytest
 import torch
 import torch.distributed as dist
@@ -30,7 +29,7 @@ class Script:
         loader = torch.utils.data.DataLoader(TOKENS, batch_size=4 // self.accelerator.num_processes)
         self.head = nn.Linear(2, 2)  # Files are numbered, so a model after the sharded one must keep its number.
         self.model, _, self.optimizer, self.loader = self.accelerator.prepare(model, self.head, optimizer, loader)
-        assert self.model is model
+        assert self.model is model or isinstance(model, Scaled)
 
     def epoch(self):
         norms = []
@@ -45,9 +44,18 @@ class Script:
         return {"norms": norms, "weights": copy.deepcopy(self.accelerator.get_state_dict(self.model))}
 
 
-def with_lora(model):
-    torch.manual_seed(1)
-    return peft.get_peft_model(model, peft.LoraConfig(r=2))
+class Scaled(nn.Module):
+    """As peft's wrappers do, it passes on attributes that it lacks. Its own weight needs DDP."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model, self.scale = model, nn.Parameter(torch.ones(()))
+
+    def __getattr__(self, name):
+        return super().__getattr__(name) if name in ("model", "scale") else getattr(self.model, name)
+
+    def forward(self, tokens, labels):
+        return self.model(inputs_embeds=self.model.get_input_embeddings()(tokens) * self.scale, labels=labels)
 
 
 def everything(shard, folder, other):
@@ -57,13 +65,15 @@ def everything(shard, folder, other):
     accelerator.save_state(folder / "state")
     accelerator.save_state(folder / "pickled", safe_serialization=False)
     accelerator.save_model(script.model, folder / "model", max_shard_size="8KB")
+    state = accelerator.get_state_dict(script.model)
+    script.model.save_pretrained(folder / "hub", state_dict=state, is_main_process=accelerator.is_main_process)
     accelerator.wait_for_everyone()
     results["second"] = script.epoch()
     for name, path in {"state": folder / "state", "pickled": folder / "pickled", "other": other / "state"}.items():
         script = Script(lambda: shard(llama()))
         script.accelerator.load_state(path)
         results[name] = script.epoch()
-    results["wrapped later"] = Script(lambda: with_lora(shard(llama()))).epoch()
+    results["wrapped later"] = Script(lambda: Scaled(shard(llama()))).epoch()
     results["copied"] = Script(lambda: copy.deepcopy(shard(llama()))).epoch()
 
     script, seen = Script(lambda: shard(llama()), mixed_precision="bf16"), []
@@ -108,19 +118,23 @@ def test_a_run_continues_from_its_state_or_from_one_process(stock, sharded, name
 def test_the_files_are_the_stock_ones(sharded, folder):
     def files(name):
         root = folder / name
-        paths = [root / "state/model.safetensors", *sorted(root.glob("model/*.safetensors"))]
+        paths = root.glob("*/*.safetensors")
         index = json.loads((root / "model/model.safetensors.index.json").read_text())
-        return {path.name: load_file(path) for path in paths}, index
+        return {str(path.relative_to(root)): load_file(path) for path in paths}, index
 
     (tensors, index), (expected, expected_index) = files("sharded"), files("stock")
     assert_close(tensors, expected, **TOLERANCE)
     assert index == expected_index
 
 
+@pytest.mark.slow
 def test_compiling_is_kept():
     def job(rank):
         model = shardwise.shard(nn.Sequential(nn.Linear(2, 2), nn.GELU()))
-        model = accelerate.Accelerator(cpu=True, dynamo_backend="eager").prepare(model)
+        accelerator = accelerate.Accelerator(cpu=True, dynamo_backend="eager")
+        model = accelerator.prepare(model)
+        wrapper = torch.compile(shardwise.shard(nn.Linear(2, 2)))
+        assert accelerator.prepare(wrapper) is wrapper
         seen = []
         model[1].register_forward_hook(lambda *_: seen.append(torch.compiler.is_compiling()))
         model(torch.ones(2))

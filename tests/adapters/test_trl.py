@@ -25,7 +25,12 @@ from torch.testing import assert_close
 import shardwise
 from shardwise.errors import UnsupportedError, UsageError
 from shardwise.transformers import ShardwiseTrainerMixin
+from tests.libraries.offline import stay_offline
 from tests.ranks import run_ranks
+from tests.test_examples import main_of
+from tests.train import tiny
+
+pytestmark = pytest.mark.slow
 
 TOLERANCE = {"rtol": 1e-4, "atol": 1e-5}
 WORDS = ["<pad>", "<end>", *"abcdefgh"]
@@ -132,11 +137,7 @@ def rewarded(**more):
 
 PRECOMPUTE, SYNC = {"precompute_ref_log_probs": True}, {"sync_ref_model": True, "ref_model_sync_steps": 1}
 TUNED = partial(dict, model="tuned")
-QUICK = {
-    "DPO, precomputed": Run("DPO", PRECOMPUTE, TUNED, from_tuned),
-    "GRPO": Run("GRPO", SAMPLING | SYNC, rewarded(model="tuned"), lambda: from_tuned() | {"transport": "network"}),
-}
-SLOW = {
+RUNS = {
     "SFT": Run("SFT"),
     "SFT, packed, LoRA": Run(
         "SFT",
@@ -145,6 +146,7 @@ SLOW = {
         from_tuned,
     ),
     "DPO": Run("DPO", {}, TUNED, from_tuned),
+    "DPO, precomputed": Run("DPO", PRECOMPUTE, TUNED, from_tuned),
     "DPO, precomputed from other weights": Run("DPO", PRECOMPUTE, dict, lambda: from_tuned() | {"weights": "base"}),
     "DPO, sharded first": Run("DPO", {}, TUNED, lambda: {"model": shardwise.shard(deferred("base"), weights="tuned")}),
     "DPO, own reference": Run(
@@ -156,6 +158,7 @@ SLOW = {
     "reward, LoRA": Run("Reward", {}, lambda: {"peft_config": lora(task_type="SEQ_CLS")}),
     "KTO": Run("KTO", SYNC, TUNED, from_tuned),
     "KTO, precomputed": Run("KTO", PRECOMPUTE, TUNED, from_tuned),
+    "GRPO": Run("GRPO", SAMPLING | SYNC, rewarded(model="tuned"), lambda: from_tuned() | {"transport": "network"}),
     "GRPO, LoRA": Run("GRPO", SAMPLING | {"num_iterations": 2}, lambda: rewarded(peft_config=lora())()),
     "GRPO, head in fp32": Run("GRPO", SAMPLING | {"cast_lm_head_to_fp32": True}, rewarded(), lambda: {"memory": "1GB"}),
     "RLOO": Run("RLOO", SAMPLING, rewarded()),
@@ -169,6 +172,7 @@ def on_ranks(tmp_path_factory):
 
     def run(job, world):
         def in_folder(rank):
+            stay_offline()
             os.chdir(folder)
             return job()
 
@@ -177,27 +181,18 @@ def on_ranks(tmp_path_factory):
     return run
 
 
-def outcomes(on_ranks, runs):
+@pytest.fixture(scope="module")
+def outcomes(on_ranks):
     def of(sharded, world=None):
-        return {name: run.outcome(sharded) for name, run in runs.items() if world in (None, run.reference_ranks)}
+        return {name: run.outcome(sharded) for name, run in RUNS.items() if world in (None, run.reference_ranks)}
 
     (alone,), both = on_ranks(lambda: of(False, 1), 1), on_ranks(lambda: (of(True), of(False, 2)), 2)
     return [(sharded, alone | under_ddp) for sharded, under_ddp in both]
 
 
-@pytest.fixture(scope="module")
-def quick(on_ranks):
-    return outcomes(on_ranks, QUICK)
-
-
-@pytest.fixture(scope="module")
-def slow(on_ranks):
-    return outcomes(on_ranks, SLOW)
-
-
-@pytest.mark.parametrize("name", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)])
-def test_losses_and_every_models_weights_are_the_stock_trainers(request, name):
-    for sharded, stock in request.getfixturevalue("quick" if name in QUICK else "slow"):
+@pytest.mark.parametrize("name", RUNS)
+def test_losses_and_every_models_weights_are_the_stock_trainers(outcomes, name):
+    for sharded, stock in outcomes:
         assert_close(sharded[name], stock[name], **TOLERANCE)
 
 
@@ -230,7 +225,6 @@ class Receiver:
         return {"prompt_ids": prompts, "completion_ids": tokens, "logprobs": logprobs}
 
 
-@pytest.mark.slow
 def test_trls_syncing_code_sends_vllm_what_it_would_under_ddp(on_ranks):
     def sent(sharded, mode, **more):
         settings = SAMPLING | {"use_vllm": True, "vllm_mode": mode, "vllm_importance_sampling_correction": False}
@@ -255,9 +249,13 @@ def test_trls_syncing_code_sends_vllm_what_it_would_under_ddp(on_ranks):
     assert_close([first[0], second[0]], [first[1], second[1]], **TOLERANCE)
 
 
-@pytest.mark.slow
-def test_precision_sampling_resuming_and_refusals(on_ranks):
+def test_the_example_precision_sampling_resuming_and_refusals(on_ranks, tmp_path):
+    tiny.save_llama(tmp_path)
+
     def job():
+        before, after = main_of("with_trl")(str(tmp_path), "example", learning_rate=0.05)
+        assert after < before / 2
+
         trainer = Run("DPO", {"bf16": True, "max_steps": 1}).trainer(sharded=True)
         trainer.train()
         assert trainer.state.log_history[0]["loss"] == pytest.approx(torch.tensor(2.0).log().item(), abs=1e-6)
@@ -280,6 +278,8 @@ def test_precision_sampling_resuming_and_refusals(on_ranks):
             Run("DPO", {"bf16": True}, lambda: {"ref_model": shardwise.shard(loaded("base"))}).trainer(sharded=True)
         with pytest.raises(UsageError, match="not clear which weights"):
             Run("DPO", {}, lambda: {"ref_model": deferred("base")}, from_tuned).trainer(sharded=True)
+        with pytest.raises(UnsupportedError, match="continuous batching"):
+            Run("GRPO", SAMPLING | {"use_transformers_continuous_batching": True}, rewarded()).trainer(sharded=True)
         with pytest.raises(UnsupportedError, match="asynchronous trainers"):
             type("Sharding", (ShardwiseTrainerMixin, trl.AsyncGRPOTrainer), {})("base")
 

@@ -11,6 +11,8 @@ from torch.testing import assert_close
 import shardwise
 from shardwise.errors import UnsupportedError, UsageError
 from tests.checkpoint.test_export import SMALL, TOKENS, llama, mixtral, t5
+from tests.libraries import test_qlora as qlora
+from tests.libraries.offline import stay_offline
 from tests.ranks import run_ranks
 
 EXACTLY = {"rtol": 0, "atol": 0}
@@ -66,23 +68,39 @@ def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("stream")
 
 
+def stream(model, **options):
+    weights = dict(shardwise.stream_weights(model, **options))
+    assert all(type(tensor) is torch.Tensor and tensor.is_contiguous() for tensor in weights.values())
+    return weights
+
+
+def sharded(build):
+    return shardwise.shard(made(build), transport="network", precision="bf16")
+
+
 @pytest.fixture(scope="module")
-def streamed(folder):
+def streamed():
     def job(rank):
-        results = {}
-        for name, build in (MODELS | ADAPTED).items():
-            model = shardwise.shard(made(build), transport="network", precision="bf16")
-            results[name] = dict(shardwise.stream_weights(model))
-            if name in ADAPTED:
-                results[name, "merged"] = dict(shardwise.stream_weights(model, merge_lora=True))
-                shardwise.export(model, folder / name, merge_lora=True)
-                results[name, "after"] = shardwise.full_state_dict(model)
-                assert not any(getattr(module, "merged", False) for module in model.modules())
-        results["fp16"] = dict(shardwise.stream_weights(shardwise.shard(made(t5)), dtype=torch.float16))
-        assert all(type(t) is torch.Tensor and t.is_contiguous() for each in results.values() for t in each.values())
-        return results
+        results = {name: stream(sharded(build)) for name, build in MODELS.items()}
+        return results | {"fp16": stream(sharded(t5), dtype=torch.float16)}
 
     return run_ranks(job, 3)
+
+
+@pytest.fixture(scope="module")
+def with_adapters(folder):
+    def job(rank):
+        stay_offline()
+        results = {}
+        for name, build in ADAPTED.items():
+            model = sharded(build)
+            results[name], results[name, "merged"] = stream(model), stream(model, merge_lora=True)
+            shardwise.export(model, folder / name, merge_lora=True)
+            results[name, "after"] = shardwise.full_state_dict(model)
+            assert not any(getattr(module, "merged", False) for module in model.modules())
+        return results
+
+    return run_ranks(job, 2)[1]
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -91,20 +109,22 @@ def test_it_gives_what_save_pretrained_writes(streamed, name, tmp_path):
     assert_close([each[name] for each in streamed], [expected] * 3, **EXACTLY)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["lora", "experts", "two adapters"])
-def test_a_peft_model_gives_its_active_adapter(streamed, name, tmp_path):
+def test_a_peft_model_gives_its_active_adapter(with_adapters, name, tmp_path):
     file = "other/" * (name == "two adapters") + "adapter_model.safetensors"
-    assert_close(streamed[1][name], saved(made(ADAPTED[name]), tmp_path, file), **EXACTLY)
+    assert_close(with_adapters[name], saved(made(ADAPTED[name]), tmp_path, file), **EXACTLY)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ADAPTED)
-def test_merging_gives_what_peft_merges_and_leaves_the_model_alone(streamed, folder, name, tmp_path):
+def test_merging_gives_what_peft_merges_and_leaves_the_model_alone(with_adapters, folder, name, tmp_path):
     model = made(ADAPTED[name])
-    assert_close(streamed[2][name, "after"], model.state_dict(), **EXACTLY)
+    assert_close(with_adapters[name, "after"], model.state_dict(), **EXACTLY)
     logits = model(TOKENS).logits
     expected = saved(model.merge_and_unload(), tmp_path)
-    assert_close(streamed[2][name, "merged"], expected)
-    assert_close(load_file(folder / name / "model.safetensors"), streamed[2][name, "merged"], **EXACTLY)
+    assert_close(with_adapters[name, "merged"], expected)
+    assert_close(load_file(folder / name / "model.safetensors"), with_adapters[name, "merged"], **EXACTLY)
     assert_close(transformers.AutoModelForCausalLM.from_pretrained(folder / name)(TOKENS).logits, logits)
 
 
@@ -139,10 +159,10 @@ def test_it_gathers_one_unit_ahead_and_the_caller_may_do_anything_meanwhile(tmp_
             alone = dict(shardwise.stream_weights(model))
             assert_close(alone, made(untied).state_dict(), **EXACTLY)
         dist.barrier()
-        stream = shardwise.stream_weights(model)
-        before = [next(stream) for _ in range(3)]
+        weights = shardwise.stream_weights(model)
+        before = [next(weights) for _ in range(3)]
         step(model)
-        after = dict(stream)
+        after = dict(weights)
         next(abandoned := shardwise.stream_weights(model))
         del abandoned
         assert all(unit.stored.gathered is None for unit in units)
@@ -173,3 +193,19 @@ def test_what_cannot_be_streamed_is_refused():
     prompted = peft.get_peft_model(llama(), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
     with pytest.raises(UnsupportedError, match="cannot be merged"):
         shardwise.stream_weights(prompted, merge_lora=True)
+
+
+@pytest.mark.slow
+def test_a_quantised_base_is_dequantised_and_computes_what_the_adapted_model_does(tmp_path):
+    qlora.save_base(tmp_path / "base")
+
+    def job(rank):
+        for scheme in ("nf4", "nested", "torchao int8", "torchao nf4"):
+            qlora.train(plain := qlora.build(scheme, tmp_path / "base"), 0, range(2))
+            qlora.train(model := shardwise.shard(qlora.build(scheme, tmp_path / "base")), 0, [rank])
+            shardwise.export(model, tmp_path / scheme, merge_lora=True)
+            merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / scheme)
+            assert_close(qlora.logits(merged), qlora.logits(plain), rtol=1e-4, atol=1e-4)
+            assert_close(dict(shardwise.stream_weights(model, merge_lora=True)), merged.state_dict(), **EXACTLY)
+
+    run_ranks(job, 2)

@@ -16,10 +16,11 @@ from shardwise.checkpoint.entries import ModelView
 from shardwise.checkpoint.format.tensorfile import bytes_of
 from shardwise.checkpoint.format.values import Json, Stored, decode, dtype_name, dtype_named, encode, map_leaves
 from shardwise.checkpoint.ranks import Channel, on_every_rank, ranks_of, stage_ranks
-from shardwise.checkpoint.shards import identity, local_part, whole
+from shardwise.checkpoint.shards import identity, whole
 from shardwise.comm.group import RankGroup
 from shardwise.errors import UnsupportedError, UsageError
 from shardwise.tensor import ShardedTensor
+from shardwise.tensor.wrappers import inner_tensors
 
 _DOING = "gathering the stages of a pipeline"
 
@@ -51,18 +52,22 @@ def full_state_dict(model_or_optimizer: nn.Module | Optimizer, *, rank0_only: bo
 
 def wholes(tensors: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
     """A plain whole copy of each. While the caller works on one unit's weights, the next unit is being gathered."""
-    slots: list[Any]
-    slots = [local._shard.slot if isinstance(local := local_part(each), ShardedTensor) else None for each in tensors]
-    held = [(place, slot) for place, slot in enumerate(slots) if slot is not None]
+    held = [(place, slot) for place, slot in enumerate(map(_slot_of, tensors)) if slot is not None]
     firsts = [next(run) for _, run in groupby(held, lambda pair: pair[1].unit)]
     upcoming = {place: slot for (place, _), (_, slot) in pairwise(firsts)}
     with ExitStack() as ahead:
         for place, tensor in enumerate(tensors):
-            value = whole(tensor) if isinstance(tensor, ShardedTensor) else whole(tensor).clone()
+            is_copied = isinstance(tensor, ShardedTensor) or inner_tensors(tensor)
+            value = whole(tensor) if is_copied else whole(tensor).clone()
             if (slot := upcoming.get(place)) is not None:
                 ahead.close()
                 ahead.enter_context(slot.engine.prefetched(slot.unit.stored))
             yield value
+
+
+def _slot_of(tensor: torch.Tensor) -> Any:
+    part = getattr(tensor, "sharded_part", tensor)
+    return part._shard.slot if isinstance(part, ShardedTensor) else None
 
 
 def gathered_state(state: dict[str, Any], keep: bool, tied: bool) -> dict[str, Any]:
@@ -74,7 +79,8 @@ def gathered_state(state: dict[str, Any], keep: bool, tied: bool) -> dict[str, A
         key = identity(value) if tied and value.layout == torch.strided else len(copies)
         if key not in copies:
             tensor = whole(value)
-            copies[key] = tensor.to("cpu", copy=not isinstance(value, ShardedTensor)) if keep else None
+            is_copy = isinstance(value, ShardedTensor) or bool(inner_tensors(value))
+            copies[key] = None if not keep else tensor.to("cpu") if is_copy else tensor.to("cpu", copy=True)
         return copies[key]
 
     gathered: dict[str, Any] = map_leaves(gather, state)

@@ -1,4 +1,7 @@
-"""A peft model as `merge_and_unload` would leave it, computed a layer at a time. The model itself is not changed."""
+"""A peft model as `merge_and_unload` would leave it, computed a layer at a time. The model itself is not changed.
+
+A quantised base is dequantised instead of being quantised again, which would round most of an adapter away.
+"""
 
 import copy
 import sys
@@ -14,6 +17,7 @@ from shardwise.checkpoint.entries import unwrap
 from shardwise.checkpoint.full import wholes
 from shardwise.checkpoint.interop.hub_classes import base_of, is_transformers_model
 from shardwise.errors import UnsupportedError
+from shardwise.tensor.wrappers import inner_tensors
 
 
 class Merged:
@@ -39,16 +43,16 @@ class Merged:
             if layer is None:
                 yield from (next(values) for _ in run)
             else:
-                state = _unloaded(layer, values, merge=True).state_dict()
+                plain = (_dequantised(each, next(values)) for each in layer.parameters())
+                state = _unloaded(layer, plain, merge=True).state_dict()
                 yield from (state[self._names[blank]].to(blank.dtype) for blank in run)
 
     def _outline(self, module: nn.Module) -> nn.Module:
-        if not _is_adapted(module):
+        if not (_is_adapted(module) or _has_codes(module)):
             own = _torch.own_modules(module)
             children = {name: None if each is None else self._outline(each) for name, each in own.items()}
             return _torch.module_with(module, _torch.own_parameters(module), _torch.own_buffers(module), children)
-        blanks = (torch.empty(each.shape, dtype=each.dtype, device="meta") for each in module.parameters())
-        blank: nn.Module = _unloaded(module, blanks, merge=False)
+        blank: nn.Module = _unloaded(module, map(_blank, module.parameters()), merge=False)
         for name, tensor in blank.state_dict(keep_vars=True).items():
             self._layer_of[tensor], self._names[tensor] = module, name
         return blank
@@ -60,10 +64,33 @@ def _is_adapted(module: nn.Module) -> bool:
     return is_tuner or hasattr(type(module), "unload_and_optionally_merge_module")
 
 
+def _has_codes(module: nn.Module) -> bool:
+    weight = _torch.own_parameters(module).get("weight")
+    return getattr(weight, "quant_state", None) is not None or bool(inner_tensors(weight))
+
+
+def _blank(parameter: Any) -> torch.Tensor:
+    like = getattr(parameter, "quant_state", None) or parameter
+    return torch.empty(like.shape, dtype=like.dtype, device="meta")
+
+
+def _dequantised(parameter: Any, value: Any) -> Any:
+    if (scales := getattr(parameter, "quant_state", None)) is not None:
+        return sys.modules["bitsandbytes"].functional.dequantize_4bit(value.to(scales.absmax.device), scales)
+    return value.dequantize().to(parameter.dtype) if inner_tensors(value) else value
+
+
 @torch.no_grad()
 def _unloaded(layer: nn.Module, values: Iterator[torch.Tensor], *, merge: bool) -> Any:
     """What peft's own code makes of a copy of `layer` that has the next `values` as its parameters."""
     twin: Any = copy.deepcopy(layer, {id(each): nn.Parameter(next(values), False) for each in layer.parameters()})
+    for original, module in zip(layer.modules(), twin.modules(), strict=True):
+        if isinstance(original, nn.Linear) and _has_codes(original):
+            module.__class__ = nn.Linear
+        elif isinstance(base := getattr(original, "base_layer", None), nn.Linear) and _has_codes(base):
+            module.__class__ = _plain_lora_class(original)
+    if not _is_adapted(twin):
+        return twin
     if hasattr(twin, "unload_and_optionally_merge_module"):
         return twin.unload_and_optionally_merge_module(merge=merge, safe_merge=False, adapter_names=None)
     if merge:
@@ -71,7 +98,19 @@ def _unloaded(layer: nn.Module, values: Iterator[torch.Tensor], *, merge: bool) 
     return twin.get_base_layer()
 
 
+def _plain_lora_class(layer: nn.Module) -> Any:
+    lora = sys.modules["peft.tuners.lora"]
+    if not isinstance(layer, lora.LoraLayer):
+        raise UnsupportedError(f"only LoRA can be merged into a quantised base, and this is {type(layer).__module__}")
+    return lora.Linear
+
+
 def _check_mergeable(model: nn.Module) -> None:
+    if getattr(base_of(model), "hf_quantizer", None) is not None and not any(map(_has_codes, model.modules())):
+        raise UnsupportedError(
+            "merge_lora= can dequantise only torchao's weights and bitsandbytes' 4-bit ones. Export the adapter, and "
+            "merge it into the base that was not quantised"
+        )
     for config in (getattr(model, "peft_config", None) or {}).values():
         if config.is_prompt_learning or config.is_adaption_prompt:
             raise UnsupportedError(
@@ -81,8 +120,9 @@ def _check_mergeable(model: nn.Module) -> None:
 
 
 def _describe_in_config(outline: Any) -> None:
-    """An adapter on either of two tied weights parts them, and `from_pretrained` must not tie them again."""
     outline.config = copy.deepcopy(outline.config)
+    vars(outline.config).pop("quantization_config", None)
+    # An adapter on either of two tied weights parts them, and `from_pretrained` must not tie them again.
     for target, source in (outline.all_tied_weights_keys or {}).items():
         if outline.get_parameter_or_buffer(target) is not outline.get_parameter_or_buffer(source):
             outline.config.tie_word_embeddings = outline.config.get_text_config().tie_word_embeddings = False
