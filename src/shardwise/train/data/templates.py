@@ -51,7 +51,7 @@ def find_template(name: str, tokenizer: Any) -> str | dict[str, str]:
     if path.is_file():
         return _from_file(path)
     if name.lower() == "chatml" and not path.exists():
-        opens = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
+        opens: bool = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
         return "{{- bos_token }}\n" * opens + _CHATML
     try:
         other = transformers.AutoTokenizer.from_pretrained(os.path.expanduser(name), trust_remote_code=False)
