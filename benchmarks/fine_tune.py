@@ -3,12 +3,13 @@
     python benchmarks/fine_tune.py scitldr-train.jsonl --source abstract --target summary
 
 All have TRL's defaults where they apply: bf16 over fp32 weights, AdamW, clipping, and 8 sequences of at most 1,024
-tokens a rank. TRL also recomputes its blocks by default. With its packing it gets 2 full rows a rank, which is about
-as many tokens. Only real tokens count, and the first step is not timed.
+tokens a rank. TRL also recomputes its blocks by default. With its packing it gets a quarter as many rows, which
+hold about as many tokens. Only real tokens count, and the first step is not timed.
 """
 
 import argparse
 import json
+import math
 import os
 import subprocess
 import sys
@@ -16,11 +17,11 @@ import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-ROWS, LENGTH = 8, 1024
+LENGTH = 1024
 SHARDWISE = {"shardwise": "bf16", "shardwise-fp32": "fp32"}
 TRL = {
     "trl": {},
-    "trl-packing": {"packing": True, "per_device_train_batch_size": 2},
+    "trl-packing": {"packing": True},
     "trl-no-recompute": {"gradient_checkpointing": False},
 }
 
@@ -34,7 +35,7 @@ def run_shardwise(arguments: argparse.Namespace) -> None:
         "output": arguments.output,
         "source-column": arguments.source,
         "target-column": arguments.target,
-        "batch-size": ROWS * arguments.ranks,
+        "batch-size": arguments.rows * arguments.ranks,
         "seq-len": LENGTH,
         "steps": arguments.steps,
         "precision": SHARDWISE[arguments.rank_of],
@@ -53,8 +54,16 @@ def run_trl(arguments: argparse.Namespace) -> None:
 
     rows = map(json.loads, Path(arguments.data).read_text().splitlines())
     pairs = [{"prompt": row[arguments.source] + "\n", "completion": row[arguments.target]} for row in rows]
-    usual = {"max_steps": arguments.steps, "save_strategy": "no", "report_to": "none", "disable_tqdm": True}
-    config = trl.SFTConfig(arguments.output, use_cpu=not torch.cuda.is_available(), **usual, **TRL[arguments.rank_of])
+    settings = TRL[arguments.rank_of]
+    config = trl.SFTConfig(
+        arguments.output,
+        per_device_train_batch_size=math.ceil(arguments.rows / 4) if settings.get("packing") else arguments.rows,
+        max_steps=arguments.steps,
+        use_cpu=not torch.cuda.is_available(),
+        save_strategy="no",
+        report_to="none",
+        **settings,
+    )
     model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
     trainer = trl.SFTTrainer(model, config, train_dataset=datasets.Dataset.from_list(pairs))
     for module in (*model.model.layers, model):
@@ -110,7 +119,8 @@ def main() -> None:
     parser.add_argument("--target", default="summary")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--rows", type=int, default=8, help="sequences for each rank in a step")
+    parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=[*SHARDWISE, *TRL], default=["shardwise", "trl", "trl-packing"])
     parser.add_argument("--rank-of", help=argparse.SUPPRESS)
     parser.add_argument("--output", help=argparse.SUPPRESS)

@@ -1,13 +1,11 @@
 """Whole runs on other kinds of model and with other optimizers, against one plain process."""
 
 import json
-import shutil
 from pathlib import Path
 
 import peft
 import pytest
 import torch
-import torch.nn.functional as F
 import transformers
 from safetensors.torch import load_file
 
@@ -169,7 +167,7 @@ def adamw8bit(model):
 @pytest.mark.slow
 @pytest.mark.parametrize("optimizers", [muon, adamw8bit])
 def test_an_optimizer_resumes_and_steps_as_it_does_in_one_process(optimizers, command, pairs, tmp_path):
-    """Both round coarsely, which magnifies a gradient's last bit. Another order of one process's sums shows how much."""
+    """Both round coarsely, which magnifies a gradient's last bit. Another order of one process's sums shows how far."""
     source, flags = tiny.save(tiny.architecture("llama"), tmp_path / "source"), f"--optimizer {optimizers.__name__}"
     runs = [("run", 2), ("run", 3), ("straight", 3)]
     succeed(2, *(command(source, name, f"{flags} --steps {steps}") for name, steps in runs))
@@ -200,8 +198,9 @@ def plain_qlora(folder, adapter, data):
 @pytest.mark.slow
 def test_qlora_resumes_and_trains_the_adapter_that_one_process_does(command, pairs, tmp_path):
     source, flags = tiny.save(tiny.architecture("llama"), tmp_path / "source"), "--lora --quantize nf4"
-    runs = [("start", "--lr 0 --steps 1"), ("run", "--lr 0.5 --steps 2"), ("run", "--lr 0.5 --recompute all")]
-    succeed(2, *(command(source, name, f"{flags} {more}") for name, more in runs))
+    runs = [("start", "--lr 0 --steps 1"), ("run", "--lr 0.5 --steps 2"), ("run", "--lr 0.5 --memory 1GB")]
+    *_, planned = succeed(2, *(command(source, name, f"{flags} {more}") for name, more in runs))
+    assert "fp32, micro-batches of 3 x" in planned
     expected = in_one_process(lambda: plain_qlora(source, tmp_path / "start/model", pairs))
     torch.testing.assert_close(load_file(tmp_path / "run/model/adapter_model.safetensors"), expected)
 

@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -46,7 +47,7 @@ class Fit:
 
 
 def fit_to_memory(model: Any, inputs: Inputs, options: Options) -> Fit | None:
-    """Every rank calls this with a model that is not yet sharded, and gets one answer. None leaves it to the flags."""
+    """Every rank calls this with the model's outline, and gets one answer. None leaves it to the flags."""
     device = devices.choose_device(options.device)
     has_budget = options.memory is not None or devices.is_accelerator(device)
     by_hand = any(getattr(options, name) is not None for name in _CHOSEN_BY_HAND)
@@ -83,7 +84,7 @@ class _Search:
         way_out = f"It would fit on {plan.ranks_needed} ranks. Or try" if plan.ranks_needed else "Try"
         raise UsageError(
             f"nothing fits in {show_size(self.budget)} a rank: in {precision}, with micro-batches of {least} and every "
-            f"block recomputed, it takes {show_size(min(choice.peak_bytes for choice in plan.choices))}. "
+            f"block recomputed, it takes {self._show(plan.choice(3, recompute=True))}. "
             f"{way_out} --lora, a smaller --seq-len or --offload cpu"
         )
 
@@ -114,7 +115,7 @@ class _Search:
             world_size=self.ranks,
             device=self.device.type,
             inputs=score.arguments(batch),
-            memory=self.budget,
+            memory=self.budget + self._saved_by_quantising,
             optimizer="adamw" if options.memory else STATE_BYTES[options.optimizer],  # as the engine will assume
             micro_batches=math.ceil(options.share(self.ranks) / rows),
             precision=precision_of(replace(options, precision=precision)),
@@ -123,13 +124,26 @@ class _Search:
     def _fit(self, precision: Dtype, rows: int, best: Choice, blocks: int) -> Fit:
         summary = self._describe(precision, rows)
         if not self.options.memory:  # Otherwise the engine chooses the rest, and says so.
-            summary += f", {best.recomputed} of {blocks} blocks recomputed: at most {show_size(best.peak_bytes)}"
+            summary += f", {best.recomputed} of {blocks} blocks recomputed: at most {self._show(best)}"
             summary += f" of the {show_size(self.budget)} that a rank may take"
         return Fit(precision, rows, best.stage, best.recomputed / max(blocks, 1), summary)
 
     def _leanest(self, precision: Dtype, rows: int, error: Exception) -> Fit:
         warnings.warn(f"this model's memory cannot be predicted, so it takes the least: {error!r}", stacklevel=1)
         return Fit(precision, rows, 3, 1.0, f"{self._describe(precision, rows)}, every block recomputed")
+
+    def _show(self, choice: Choice) -> str:
+        return show_size(choice.peak_bytes - self._saved_by_quantising)
+
+    @cached_property
+    def _saved_by_quantising(self) -> int:
+        """The outline is in fp32. A rank will hold its share of half a byte a weight, and all of the scales."""
+        if not self.options.quantize:
+            return 0
+        head = self.model.get_output_embeddings()
+        layers = (each for each in self.model.modules() if type(each) is torch.nn.Linear and each is not head)
+        frozen = sum(layer.weight.numel() for layer in layers if not layer.weight.requires_grad)
+        return int(frozen * (3.5 / self.ranks - 1 / 60))
 
     def _describe(self, precision: Dtype, rows: int) -> str:
         return f"{precision}, micro-batches of {rows} x {self.inputs.longest} tokens"

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import logging
-import logging
 import math
 import os
 import resource
@@ -32,7 +31,7 @@ from shardwise.train.folder import Records
 from shardwise.train.inputs import Inputs, read_inputs
 from shardwise.train.loop import DivergedError, Trainer, learning_rate
 from shardwise.train.method import Method, choose_method
-from shardwise.train.model import build_model, shard_model
+from shardwise.train.model import load_model, outline_model
 from shardwise.train.optimizers import build_optimizers
 from shardwise.train.options import Options
 from shardwise.train.overview import show_plan
@@ -50,10 +49,10 @@ def run(options: Options) -> int:
         with display.showing_warnings():
             inputs = read_inputs(options, display)
             with display.busy("Loading the model"):
-                model = build_model(inputs.blueprint, options, with_towers=inputs.identity.is_current)
+                model = outline_model(inputs.blueprint, options, with_towers=inputs.identity.is_current)
                 if fit := fit_to_memory(model, inputs, options):
                     options = fit.applied_to(options)
-                shard_model(model, inputs.blueprint, options)
+                model = load_model(model, inputs.blueprint, options)
             with RankGroup.join(timeout=options.timeout) as group:
                 return _Job(options, inputs, model, group, display).run(fit)
     except OSError as error:

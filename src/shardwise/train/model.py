@@ -19,6 +19,7 @@ from transformers.models.auto.modeling_auto import (
 )
 
 import shardwise
+from shardwise.checkpoint.interop.hub_classes import base_of
 from shardwise.checkpoint.interop.quantised import check_scheme, scheme_in
 from shardwise.errors import UsageError
 from shardwise.train import demo
@@ -70,6 +71,8 @@ def find_model(options: Options) -> Blueprint:
         config = _config(name, options.revision)
         commit = None if os.path.isdir(name) else _commit(name, options.revision)
         tokenizer = _tokenizer(name, commit)
+    if options.quantize and scheme_in(config.to_dict()):
+        raise UsageError(f"{name} is quantised already; leave --quantize out")
     if options.dropout is not None:
         _set_dropout(config, options.dropout)
     limit = getattr(config.get_text_config(), "max_position_embeddings", None)
@@ -141,22 +144,51 @@ def _set_dropout(config: Any, rate: float) -> None:
             setattr(config, name, rate)
 
 
-def build_model(blueprint: Blueprint, options: Options, *, with_towers: bool) -> Any:
-    """The model in fp32. Unless it is quantised, it has no weights yet, and each rank will read only its share."""
+def outline_model(blueprint: Blueprint, options: Options, *, with_towers: bool) -> Any:
+    """The model in fp32, without its weights."""
     torch.manual_seed(options.seed)
     family: Any = transformers.AutoModelForSeq2SeqLM if blueprint.seq2seq else transformers.AutoModelForCausalLM
-    if with_towers and _is_multimodal(blueprint.config):
+    if has_towers := with_towers and _is_multimodal(blueprint.config):
         family = transformers.AutoModelForImageTextToText
-    if options.quantize:
-        model = _quantised(family, blueprint, options.quantize)
-    else:
-        with shardwise.deferred_init():
-            model = family.from_config(blueprint.config, dtype=torch.float32)
+    with shardwise.deferred_init():
+        model = family.from_config(blueprint.config, dtype=torch.float32)
+    return _ready_to_train(model, blueprint, options, _towers(model) if has_towers else [])
+
+
+def load_model(outline: Any, blueprint: Blueprint, options: Options) -> Any:
+    """The model, sharded. Each rank reads only its own share of the weights, unless it has to quantise them."""
+    if not options.quantize:
+        return shardwise.shard(outline, weights=blueprint.weights, **shard_arguments(outline, options))
+    torch.manual_seed(options.seed)
+    model = _quantised(type(base_of(outline)), blueprint, options)
+    model = _ready_to_train(model, blueprint, options, _towers(model))
+    return shardwise.shard(model, **shard_arguments(model, options))
+
+
+def _quantised(kind: Any, blueprint: Blueprint, options: Options) -> Any:
+    """In host memory, since one device may have no room for the whole model."""
+    four_bits = transformers.BitsAndBytesConfig(  # type: ignore[no-untyped-call]
+        load_in_4bit=True,
+        bnb_4bit_quant_type=options.quantize,
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=DTYPES[options.precision or "fp32"],
+    )
+    return kind.from_pretrained(
+        blueprint.name,
+        revision=blueprint.commit or "main",
+        config=blueprint.config,
+        quantization_config=four_bits,
+        dtype=torch.float32,
+        device_map="cpu",
+        use_safetensors=True,
+    )
+
+
+def _ready_to_train(model: Any, blueprint: Blueprint, options: Options, towers: list[str]) -> Any:
     if blueprint.name is not None:
         with contextlib.suppress(OSError):  # Not every model has one.
             saved = transformers.GenerationConfig.from_pretrained(blueprint.name, revision=blueprint.commit or "main")
             model.generation_config = saved
-    towers = _towers(model) if family is transformers.AutoModelForImageTextToText else []
     for name in towers:
         model.get_submodule(name).requires_grad_(False)
     if options.lora:
@@ -165,38 +197,10 @@ def build_model(blueprint: Blueprint, options: Options, *, with_towers: bool) ->
     return model
 
 
-def shard_model(model: Any, blueprint: Blueprint, options: Options) -> None:
-    if options.quantize:
-        for layer in (module for module in model.modules() if hasattr(module, "compute_dtype")):
-            layer.compute_dtype = DTYPES[options.precision or "fp32"]  # It was not settled when they were made.
-    shardwise.shard(model, weights=None if options.quantize else blueprint.weights, **shard_arguments(model, options))
-
-
-def _quantised(family: Any, blueprint: Blueprint, kind: str) -> Any:
-    """Each rank quantises the whole model, in host memory, since one device may have no room for it."""
-    if scheme_in(blueprint.config.to_dict()):
-        raise UsageError(f"{blueprint.name} is quantised already; leave --quantize out")
-    how = {"load_in_4bit": True, "bnb_4bit_quant_type": kind, "bnb_4bit_use_double_quant": True}
-    return family.from_pretrained(
-        blueprint.name,
-        revision=blueprint.commit or "main",
-        config=blueprint.config,
-        quantization_config=transformers.BitsAndBytesConfig(**how),  # type: ignore[no-untyped-call]
-        dtype=torch.float32,
-        device_map="cpu",
-        use_safetensors=True,
-    )
-
-
 def _towers(model: Any) -> list[str]:
     """The modules for images and sound, which text never reaches."""
-    config = model.config
-    kinds = tuple(
-        type(part)
-        for name in config.sub_configs
-        if "vision" in name or "audio" in name
-        if (part := getattr(config, name))
-    )
+    parts = (getattr(model.config, name) for name in model.config.sub_configs if re.search("vision|audio", name))
+    kinds = tuple(type(part) for part in parts if part is not None)
     return [name for name, module in model.named_modules() if isinstance(getattr(module, "config", None), kinds)]
 
 
