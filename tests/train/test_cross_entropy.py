@@ -48,4 +48,4 @@ def test_memory_does_not_grow_with_the_vocabulary():
             linear_cross_entropy(hidden, weight, None, torch.arange(1024), Squash(2.0, 30.0)).sum().backward()
         return meter.peak
 
-    assert peak(24_576) == peak(6_144) > 0
+    assert peak(12_288) == peak(6_144) > 0

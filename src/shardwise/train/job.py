@@ -20,6 +20,7 @@ import shardwise
 from shardwise.checkpoint.stop import StopRequest
 from shardwise.comm.group import RankGroup
 from shardwise.errors import ShardwiseError, UsageError
+from shardwise.parallel.sequences import ranks_per_sequence
 from shardwise.train import demo
 from shardwise.train.batches import Share, measured
 from shardwise.train.data.cache import Prepared
@@ -70,7 +71,6 @@ def _with_place(error: OSError, options: Options) -> str:
 def _quieten_libraries(first: bool) -> None:
     datasets.disable_progress_bars()
     transformers.logging.disable_progress_bar()
-    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # peft imports it, and it speaks of inference kernels.
     logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # peft imports it, and it speaks of inference kernels.
     if not first:
         transformers.logging.set_verbosity_error()
@@ -169,7 +169,9 @@ class _Job:
                 self.best_loss = best["loss"]
         fp16 = "fp16" in (self.options.precision, self.options.reduce_precision)
         scaler = torch.amp.GradScaler(self.device.type, state["loss_scale"] or 2.0**16, enabled=fp16)
-        return Trainer(method.score, method.split, self.optimizers.values(), scaler, self.group, self.options.clip)
+        options, optimizers = self.options, self.optimizers.values()
+        together = (options.expert_parallel or 1) > 1, ranks_per_sequence(self.model)
+        return Trainer(method.score, method.split, optimizers, scaler, self.group, options.clip, *together)
 
     def _train(self, trainer: Trainer) -> int:
         """Run the remaining steps. Returns the signal that cut them short, or 0."""
