@@ -8,6 +8,8 @@ nav:
       - The contract: contract.md
       - Choosing options: options.md
       - Memory: memory.md
+      - Mixtures of experts: experts.md
+      - Long sequences: sequences.md
       - Pretrained models: pretrained.md
       - Checkpoints: checkpoints.md
       - Trainer, Lightning and Accelerate: trainers.md

@@ -28,6 +28,7 @@ LAYERS = [
     "__init__",
     "api",
     "_accelerate",
+    "parallel",
     "checkpoint",
     "engine",
     "planning",
@@ -104,8 +105,9 @@ def test_only_the_command_and_the_adapters_import_optional_packages():
         for part, place, name in imports()
         if DEPTH[part] > DEPTH["xla"]
     }
-    # The exceptions serve `weights=`, and are imported only for a hub name or a model that is already transformers'.
+    # The exceptions are imported only for a hub name or a model that is already transformers'.
     assert {(file, package) for file, package in below if package not in REQUIRED} == {
         ("checkpoint/interop/stored_weights.py", "huggingface_hub"),
         ("checkpoint/interop/conversions.py", "transformers"),
+        ("parallel/attention.py", "transformers"),
     }

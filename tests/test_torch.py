@@ -45,6 +45,28 @@ def test_groups():
     run_ranks(job, 2)
 
 
+def test_what_becomes_of_a_gradient():
+    weight, other, fates = nn.Parameter(torch.ones(1)), nn.Parameter(torch.ones(1)), []
+
+    def loss():
+        product = weight * other
+        accumulator = product.grad_fn.next_functions[0][0]
+        product.register_hook(lambda _: fates.append(_torch.fate_of_gradient(accumulator)))
+        return product.sum()
+
+    for inputs in (None, [weight], [other]):
+        loss().backward(inputs=inputs)
+    for wanted in (weight, other):
+        torch.autograd.grad(loss(), wanted)
+    assert fates == ["accumulated", "accumulated", None, "returned", None]
+
+    weight.register_post_accumulate_grad_hook(print)
+    assert not _torch.has_gradient_hooks(weight)
+    for register in (weight.register_hook, weight.register_post_accumulate_grad_hook):
+        with register(print):
+            assert _torch.has_gradient_hooks(weight)
+
+
 def test_storage(tmp_path):
     tensor = torch.zeros(4)
     holders, version = _torch.storage_holders(_torch.storage_id(tensor)), _torch.version(tensor)

@@ -12,7 +12,7 @@ from datetime import timedelta
 from functools import cache, partial
 from operator import attrgetter
 from types import FrameType
-from typing import Any, TypeVar, cast
+from typing import Any, Literal, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -129,6 +129,20 @@ def swap_contents(first: torch.Tensor, second: torch.Tensor) -> None:
 
 def is_in_a_graph(tensor: torch.Tensor) -> bool:
     return bool(cast(Any, tensor)._use_count() > 1)
+
+
+def has_gradient_hooks(parameter: torch.Tensor) -> bool:
+    """Beside the engine's own."""
+    with no_torch_functions():
+        return bool(tensor_hooks(parameter)) or len(parameter._post_accumulate_grad_hooks) > 1
+
+
+def fate_of_gradient(accumulator: Any) -> Literal["accumulated", "returned"] | None:
+    """What the running backward pass will do with the gradient of a leaf, given the leaf's node."""
+    try:
+        return "accumulated" if _C._will_engine_execute_node(accumulator) else None
+    except RuntimeError:  # Torch refuses to say for a leaf that `autograd.grad` was asked about.
+        return "returned"
 
 
 def prepend_post_accumulate_hook(parameter: torch.Tensor, hook: Callable[[Any], None]) -> None:

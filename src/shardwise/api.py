@@ -9,7 +9,7 @@ from weakref import ref
 import torch
 from torch import nn
 
-from shardwise import _accelerate, _torch
+from shardwise import _accelerate, _torch, dealing
 from shardwise.checkpoint.interop.pretrained import Weights, open_weights
 from shardwise.comm import device as devices
 from shardwise.comm.group import RankGroup
@@ -28,12 +28,15 @@ from shardwise.engine.optimizer import install_hooks
 from shardwise.engine.recompute import recompute_in_backward
 from shardwise.engine.sharding import Settings, Sharding
 from shardwise.errors import UsageError
+from shardwise.parallel.experts import split_experts
+from shardwise.parallel.sequences import split_sequences
 from shardwise.planning.footprint import Setup
 from shardwise.planning.offload import Offload, OffloadLike, resolve_offload
 from shardwise.planning.precision import Precision, PrecisionLike, resolve_precision
 from shardwise.planning.recompute import Recompute, choose_recomputed
 from shardwise.planning.selectors import Selectors, select_parameters
 from shardwise.planning.sizes import parse_size
+from shardwise.planning.splits import Splits, choose_splits
 from shardwise.planning.units import Partition, Units, partition
 from shardwise.tensor import redirect
 
@@ -47,6 +50,8 @@ def shard(
     units: Units = None,
     ignore: Selectors | None = None,
     mesh: MeshLike = None,
+    expert_parallel: int | None = None,
+    sequence_parallel: int | None = None,
     precision: PrecisionLike = None,
     recompute: Recompute = None,
     offload: OffloadLike = None,
@@ -70,6 +75,9 @@ def shard(
         ignore: Parameters that are meant to differ by rank, chosen in the same ways or as instances. They stay plain.
         mesh: A `DeviceMesh` with an axis "shard" (or "fsdp") and perhaps "replicate", a process group, or "hybrid"
             to shard within each host. By default, all ranks shard.
+        expert_parallel: Each of so many ranks keeps its own experts, and tokens travel to them. The ranks that hold
+            one copy of the model must then run those layers together.
+        sequence_parallel: So many ranks are given the same batch, and share each of its sequences.
         precision: "bf16", "fp16" or a `Precision`.
         recompute: Compute activations again in backward: True for all blocks, a fraction of them, or selectors.
         offload: "cpu" keeps shards, gradients and the optimizer in host memory, and a folder keeps them in mapped
@@ -112,20 +120,24 @@ def shard(
         check_model(model, ignored)
         start.check_values_exist(model, sources)
         edits.check_reads(model)
-        parts = partition(model, units, ignored)
-        blocks = choose_recomputed(model, parts.modules, limit is not None if recompute is None else recompute)
         shards = ranks.shards if level else 1
+        splits = choose_splits(model, expert_parallel, sequence_parallel, group.size, shards, ignored)
+        parts = partition(model, units, ignored, splits.stationary)
+        blocks = choose_recomputed(model, parts.modules, limit is not None if recompute is None else recompute)
         options = f"stage={level}, {shards=}, transport={way_name!r}, {dtypes}, {place.type}, offload={away.state}"
-        check_ranks_agree(group, model, parts, f"{options}, memory={bool(limit)}, {len(sources)} tensors from weights=")
-        largest = max((unit.nbytes for unit in parts.units), default=0)
+        options += f", {splits}, memory={bool(limit)}, {len(sources)} tensors from weights="
+        check_ranks_agree(group, model, parts, options)
+        largest = max((unit.nbytes for unit in parts.units if not unit.stationary), default=0)
         way = choose_transport(way_name, Mesh.of(group, shards, place), largest)
-        budget = Budget(limit, model, parts, blocks, _setup(way, settings, away), stage) if limit else None
+        budget = Budget(limit, model, parts, blocks, _setup(way, settings, away), stage, splits) if limit else None
         sharding = _shard_tensors(model, parts, ignored, sources, quantised, way, settings)
+        _split(model, splits, group)
 
     attach_hooks(model, parts, dtypes.compute, ignored, place)
     switches = [_recompute_switch(block) for block in blocks]
     if budget is not None:
-        budget.attach(model, sharding, switches, fixed=recompute is not None)
+        # Ranks that run layers together must recompute the same ones, so none may choose by its own batch.
+        budget.attach(model, sharding, switches, fixed=recompute is not None or splits != Splits())
     else:
         for switch in switches:
             switch()
@@ -171,6 +183,16 @@ def _shard_tensors(
             parameter.data = parameter.data.to(mesh.device)
             parameter.grad = None if gradient is None else gradient.to(mesh.device)
     return sharding
+
+
+def _split(model: nn.Module, splits: Splits, group: RankGroup) -> None:
+    if splits.experts or splits.decoder is not None:
+        with group.barriers.write("running shard()"):
+            if splits.experts:
+                split_experts(model, splits.experts, splits.expert_ranks)
+            if splits.decoder is not None:
+                split_sequences(model, splits.decoder, splits.sequence_ranks)
+    dealing.follow(model, splits.sequence_ranks)
 
 
 def _recompute_switch(block: nn.Module) -> Callable[[], None]:

@@ -1,4 +1,4 @@
-"""Which rank gets which of a batch's samples. Pure, so that every rank comes to the same answer alone."""
+"""Which rank gets which of a batch's samples. Every rank comes to the same answer alone."""
 
 import heapq
 import itertools
@@ -7,6 +7,15 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from shardwise.errors import UsageError
+
+ranks_per_share = 1  # So many neighbouring ranks get the same share.
+
+
+def follow(model: Any, sequence_parallel: int) -> None:
+    """Deal for a model that has just been sharded, unless it is a frozen one beside the model that is trained."""
+    global ranks_per_share
+    if sequence_parallel > 1 or any(parameter.requires_grad for parameter in model.parameters()):
+        ranks_per_share = sequence_parallel
 
 
 def costs_of(cost: Callable[[Any], float], samples: Iterable[Any]) -> list[float]:

@@ -18,6 +18,7 @@ import torch.distributed as dist
 import xxhash
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
+from shardwise import dealing
 from shardwise.checkpoint import random_state
 from shardwise.checkpoint.stop import leave_signals_to_parent
 from shardwise.comm import device as devices
@@ -33,7 +34,8 @@ class Loader:
     """Gives each rank its share of every global batch, on its device.
 
     Every rank takes the same number of steps, and each sample goes to exactly one rank. Without `cost`, shares differ
-    by at most one sample. A rank that gets none is given a batch of the usual structure with no rows.
+    by at most one sample. A rank that gets none is given a batch of the usual structure with no rows. Once a model is
+    sharded with `sequence_parallel=`, the ranks that share its sequences count as one, and get the same batch.
 
     A `for` loop runs to the end of the current epoch. Put the loader in the state that you `save`, and it resumes
     after the last batch that it gave, on any number of ranks.
@@ -79,7 +81,8 @@ class Loader:
         self._length = _length_of(dataset)
         if self._length is None and (shuffle or workers):
             raise UsageError("shuffle= and workers= need a dataset with len() and indexing, and this one is a stream")
-        self._splitter = _Splitter(collate or default_collate, *_data_rank(mesh), cost)
+        self._rank, self._ranks = _data_rank(mesh)
+        self._splitter = _Splitter(collate or default_collate, self._rank, self._ranks, cost)
         self._dataset: Any = dataset
         self._batch_size = batch_size
         self._seed = seed if shuffle else None
@@ -98,6 +101,8 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         self.epoch, self._position = self._next_sample()
+        sharing = math.gcd(dealing.ranks_per_share, self._ranks)
+        self._splitter = dataclasses.replace(self._splitter, rank=self._rank // sharing, ranks=self._ranks // sharing)
         shares = self._streamed() if self._length is None else self._indexed(self._length)
         for share in _prefetched(shares, _resolve(self._device), self._prefetch):
             self._position += share.total

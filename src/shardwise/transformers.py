@@ -8,6 +8,7 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -31,6 +32,8 @@ from shardwise.checkpoint.storage.claim import Claim
 from shardwise.comm import launcher
 from shardwise.engine.sampling import sampling
 from shardwise.errors import UsageError
+from shardwise.parallel.overlay import Overlay
+from shardwise.parallel.sequences import ranks_per_sequence, unsplit
 
 __all__ = ["ShardwiseTrainer", "ShardwiseTrainerMixin"]
 
@@ -95,6 +98,8 @@ class ShardwiseTrainerMixin(_Trainer):  # type: ignore[misc]
                 f"there are {dist.get_world_size()} ranks, but the trainer sees {self.args.world_size}, so all would "
                 "train on the same data. For CPU ranks, set use_cpu=True in the training arguments"
             )
+        if self._companions is not None and ranks_per_sequence(model) > 1:
+            raise UsageError("TRL's trainers give each rank examples of its own. Remove sequence_parallel=")
         for name, parameter in model.named_parameters():
             if parameter.requires_grad and not is_shard(parameter):
                 raise UsageError(
@@ -113,6 +118,28 @@ class ShardwiseTrainerMixin(_Trainer):  # type: ignore[misc]
         # In evaluation mode Accelerate adds autocast and torch.compile but not DDP, and then leaves the model alone.
         prepared: nn.Module = self.accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)
         return prepared
+
+    def get_train_dataloader(self) -> Any:
+        """The ranks that share each sequence count as one."""
+        self._shard(self.model)
+        if (sharing := ranks_per_sequence(self.model)) == 1:
+            return super().get_train_dataloader()
+        accelerator = self.accelerator
+        groups, group = accelerator.num_processes // sharing, accelerator.process_index // sharing
+        by_group = Overlay(accelerator, num_processes=groups, process_index=group, dispatch_batches=False)
+        accelerator.prepare_data_loader = partial(type(accelerator).prepare_data_loader, by_group)
+        try:
+            return super().get_train_dataloader()
+        finally:
+            del accelerator.prepare_data_loader
+
+    def get_total_train_batch_size(self, args: transformers.TrainingArguments) -> int:
+        return int(super().get_total_train_batch_size(args)) // ranks_per_sequence(self.model)
+
+    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
+        """Predictions are gathered from all ranks, so each has batches of its own."""
+        with unsplit():
+            return super().prediction_step(*args, **kwargs)
 
     def _generate_single_turn(self, *args: Any, **kwargs: Any) -> Any:
         """Where TRL's online trainers sample."""

@@ -93,6 +93,11 @@ def plain_mixture(folder, data):
     [
         ("mixtral", 2, "--micro-batch-size 2"),  # One rank has two micro-batches, and the other one or none.
         pytest.param("qwen3_moe", 3, "--recompute all", marks=pytest.mark.slow),
+        pytest.param("mixtral", 2, "--micro-batch-size 2 --expert-parallel 2", marks=pytest.mark.slow),
+        pytest.param("qwen3_moe", 2, "--sequence-parallel 2 --memory 1GB", marks=pytest.mark.slow),
+        pytest.param(
+            "mixtral", 4, "--micro-batch-size 2 --expert-parallel 2 --sequence-parallel 2", marks=pytest.mark.slow
+        ),
         pytest.param("gpt_oss", 1, "--micro-batch-size 3", marks=pytest.mark.slow),  # padded
     ],
 )

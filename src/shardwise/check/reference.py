@@ -1,7 +1,7 @@
 """What `shard` does in the reference run: it leaves plain whole tensors, and runs none of the engine.
 
-It keeps the options' meaning where they change the arithmetic (`precision`, `ignore`, `mesh`, the device), and drops
-those that should not (`stage`, `recompute`, `prefetch`, `memory`, `transport`).
+It keeps the options' meaning where they change the arithmetic (`precision`, `ignore`, `mesh`, the device) or the
+batches (`sequence_parallel`), and drops the others, such as `stage`, `recompute` and `expert_parallel`.
 """
 
 import dis
@@ -15,7 +15,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from shardwise import _adapters, _torch
+from shardwise import _adapters, _torch, dealing
 from shardwise.check.averaging import Averager, averagers, watch_parameters
 from shardwise.check.probe import Probe
 from shardwise.comm.device import take_device
@@ -49,6 +49,7 @@ class Reference:
         if ranks not in self._averagers:
             self._averagers[ranks] = Averager(list(ranks))
         averager = self._averagers[ranks]
+        dealing.follow(model, options.get("sequence_parallel") or 1)
         ignored = {parameter for name, parameter in model.named_parameters() if name in placed["ignored"]}
         empty = [t for t in (*model.parameters(), *model.buffers()) if t.is_meta or isinstance(t, DeferredTensor)]
         with torch.inference_mode(False), torch.no_grad():

@@ -78,6 +78,11 @@ class Communicator:
         if not direct:
             accumulate(total, part, add)
 
+    def all_to_all(self, received: torch.Tensor, sizes: Sequence[int], parts: Sequence[torch.Tensor]) -> None:
+        """Send each rank its part. What they send, `sizes` elements each, goes end to end in `received`."""
+        options = dist.AllToAllOptions()
+        self.group.alltoall_base(received, torch.cat([*parts]), [*sizes], [*map(len, parts)], options).wait()
+
     def all_reduce(self, tensor: torch.Tensor) -> None:
         if self.size > 1:
             self.group.allreduce([_as_real(tensor)]).wait()
@@ -122,6 +127,11 @@ class PairwiseCommunicator(Communicator):
             self._exchange(zip(terms, peers, strict=True), ((columns[peer], peer) for peer in peers))
             terms.insert(self.index, columns[self.index])
             accumulate_all(stripe, terms, add)
+
+    def all_to_all(self, received: torch.Tensor, sizes: Sequence[int], parts: Sequence[torch.Tensor]) -> None:
+        places, peers = received.split([*sizes]), [rank for rank in range(self.size) if rank != self.index]
+        places[self.index].copy_(parts[self.index])
+        self._exchange(((places[peer], peer) for peer in peers), ((parts[peer], peer) for peer in peers))
 
     def _exchange(
         self, receives: Iterable[tuple[torch.Tensor, int]], sends: Iterable[tuple[torch.Tensor, int]]

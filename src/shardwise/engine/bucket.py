@@ -4,6 +4,7 @@ backward --accumulate--> unsharded_grad (whole, this rank's) --reduce--> sharded
                                    `--push, through the fallback--> pushed_grad -----------------------'
 """
 
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
@@ -119,6 +120,18 @@ class Bucket:
         work, self._sharded_grad = self.transport.reduce(total, whole, dtype, add), total
         self.sharding.traffic["reduced"] += self.layout.numel * dtype.itemsize
         return work, whole
+
+    def as_term(self, gradient: torch.Tensor) -> torch.Tensor:
+        """A gradient as it would enter the sum over ranks."""
+        term = gradient.to(self.reduce_dtype)
+        return term / self._early_divisor if self._early_divisor > 1 else term
+
+    def add_terms(self, terms: Sequence[tuple[slice, torch.Tensor]]) -> None:
+        """Add to this rank's slice of that sum. No reduction may be in flight."""
+        if self._sharded_grad is None:
+            self._sharded_grad = self.grad_pool.lease(self.layout.chunk, self.grad_dtype).zero_()
+        for place, term in terms:
+            self._sharded_grad[place].add_(term.to(self._sharded_grad.device))
 
     def push(self) -> None:
         """Hand the unsharded gradient to its owners through the fallback."""

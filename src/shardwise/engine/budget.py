@@ -30,6 +30,7 @@ from shardwise.errors import UsageError
 from shardwise.planning.footprint import Setup
 from shardwise.planning.planner import Choice, Planner
 from shardwise.planning.sizes import show_size
+from shardwise.planning.splits import Splits
 from shardwise.planning.trace import Batch, Shadow
 from shardwise.planning.units import Partition
 from shardwise.tensor.parameter import ShardedParameter
@@ -44,16 +45,23 @@ class Budget:
     _recompute: list[Callable[[], None]]
 
     def __init__(
-        self, memory: int, model: nn.Module, parts: Partition, blocks: list[nn.Module], setup: Setup, stage: int | None
+        self,
+        memory: int,
+        model: nn.Module,
+        parts: Partition,
+        blocks: list[nn.Module],
+        setup: Setup,
+        stage: int | None,
+        splits: Splits,
     ) -> None:
         self._memory, self._stage, self._stage_is_free = memory, 3 if stage is None else stage, stage is None
-        self._planner = Planner(model, parts, blocks, setup)
+        self._planner = Planner(model, parts, blocks, replace(setup, expert_ranks=splits.expert_ranks))
         self._recomputed = self._kept = 0
         self._largest_batch = -1
         self._activations_known = False
         self._require_fit(self._planner.estimate(self._stage, len(blocks)))
         try:
-            self._shadow = Shadow(model, parts, blocks, setup.precision, in_training=True)
+            self._shadow = Shadow(model, parts, blocks, setup.precision, splits, in_training=True)
         except (RuntimeError, TypeError) as error:
             raise UsageError(
                 f"memory= rehearses on a copy of the model, which cannot be made ({error}). Set stage= and recompute="

@@ -1,7 +1,7 @@
 """Running a schedule that all ranks have agreed on.
 
-A step is the name of a unit's weights to gather, or of a bucket to reduce. A negated name only marks a place: that rank
-has the weights at hand, and passing the mark tells it that the reductions before it may go.
+A step is the name of a unit's weights to gather, of a bucket to reduce, or of an exchange. A negated name only marks a
+place: that rank has the weights at hand, and passing the mark tells it that the reductions before it may go.
 """
 
 from collections.abc import Callable
@@ -9,6 +9,7 @@ from typing import Any
 
 from shardwise.comm.control import schedule
 from shardwise.comm.control.tally import Offer
+from shardwise.comm.exchange import Exchange
 from shardwise.engine.bucket import Bucket
 from shardwise.engine.unit import Gathered, UnitWeights
 
@@ -53,6 +54,9 @@ class Executor:
                 thing = None if position in self._launched else self._things[position]
                 if isinstance(thing, Bucket):
                     self._reduce(thing)
+                elif type(thing) is Exchange:
+                    if position != target:  # Otherwise the caller answers the roll call.
+                        thing.decline()
                 elif thing is not None:
                     self._prefetched[position] = self._gather(thing)
                     if skipping:  # This rank may only be taking part for the others' sake.

@@ -53,13 +53,14 @@ def guess_forward(call: ModuleCall, first: Any) -> list[int]:
     held = dict.fromkeys(slot.unit for slot in call.slots)  # for the whole call
     parts = sharded_parts(parameter for _, parameter in call.module.named_parameters(remove_duplicate=False))
     order = [first, *held, *(part._slot.unit for part in parts if part._slot.unit not in held)]
-    return [unit.working.name for unit, _ in groupby(order) if unit.sharding.group is first.sharding.group]
+    order = [unit for unit in order if unit.sharding.group is first.sharding.group and not unit.stationary]
+    return [unit.working.name for unit, _ in groupby(order)]
 
 
 def guess_backward(shardings: Iterable[Sharding]) -> list[int]:
     steps = []
     for sharding in shardings:
-        order = sharding.order_of_use[::-1] or sharding.units[::-1]
+        order = sharding.order_of_use[::-1] or [unit for unit in sharding.units[::-1] if not unit.stationary]
         last = {unit: position for position, unit in enumerate(order)}
         for position, unit in enumerate(order):
             steps.append(unit.working.name)

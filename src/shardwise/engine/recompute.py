@@ -1,8 +1,6 @@
 """Activation recomputation that leaves a module's class and keys alone."""
 
-import copy
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -13,6 +11,7 @@ from torch.utils.checkpoint import set_checkpoint_early_stop
 
 from shardwise import _torch
 from shardwise.engine import calls
+from shardwise.engine.forwards import ReplacedForward
 from shardwise.engine.hooks import modules_within
 from shardwise.engine.unshard import unshard_for
 from shardwise.planning.recompute import FirstRun, call_recomputed
@@ -20,22 +19,10 @@ from shardwise.planning.recompute import FirstRun, call_recomputed
 
 def recompute_in_backward(module: nn.Module) -> None:
     """Keep only `module`'s inputs in forward."""
-    patched = module.forward if isinstance(module, torch.jit.ScriptModule) else vars(module).get("forward")
-    vars(module)["forward"] = _Recomputed(module, patched)
+    _Recomputed.install(module)
 
 
-class _Recomputed:
-    """Takes the place of `forward`. It refers to its module weakly, so that deleting the module frees it at once."""
-
-    def __init__(self, module: nn.Module, patched: Callable[..., Any] | None) -> None:
-        self._module, self._patched = weakref.ref(module), patched
-
-    @property
-    def __wrapped__(self) -> Callable[..., Any]:
-        """Also lets `inspect.signature` see the real arguments."""
-        module: Any = self._module()
-        return self._patched or type(module).forward.__get__(module)
-
+class _Recomputed(ReplacedForward):
     @_torch.frame_not_compiled
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._run(_torch.current_compiler(), args, kwargs)
@@ -55,12 +42,6 @@ class _Recomputed:
             result = call_recomputed(forward, args, kwargs, partial(_second_run, first, module))
         first.end()
         return result
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_Recomputed":
-        return _Recomputed(*copy.deepcopy(self.__reduce__()[1], memo))
-
-    def __reduce__(self) -> Any:
-        return _Recomputed, (self._module(), self._patched)
 
 
 @contextmanager

@@ -26,7 +26,8 @@ class Report:
         units: The number of parameters in each unit, by name.
         weight_bytes, gradient_bytes, optimizer_bytes: This rank's share of each.
         buffer_bytes: Pooled buffers for whole weights and gradients.
-        gathered_bytes, reduced_bytes: The sizes of all flat buffers gathered and reduced so far.
+        gathered_bytes, reduced_bytes: The sizes of all flat buffers gathered and reduced so far. With
+            `expert_parallel` or `sequence_parallel`, also of what was exchanged in forward and in backward.
         tape_misses: Passes that left the order that was expected, and went on without prefetching.
         seconds_waited: Time spent waiting for other ranks, for all models that share them.
         late_arrivals: For each rank, how often it came last to a meeting that had waited for over a second.

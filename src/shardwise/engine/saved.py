@@ -55,12 +55,12 @@ class Saver:
             if self._outer is not None:
                 return self._outer[1](packed)
             if _torch.version(packed[0]) != packed[1]:  # Hooks switch off torch's own check.
-                raise _modified(f"a tensor of shape {list(packed[0].shape)}", *packed)
+                raise modified(f"a tensor of shape {list(packed[0].shape)}", *packed)
             return packed[0]
         parameter, version, view, more = packed
         slot: Any = parameter._slot
         if _torch.version(parameter._inner) != version:
-            raise _modified(slot.label, parameter._inner, version)
+            raise modified(slot.label, parameter._inner, version)
         if view is None:
             whole = slot.gathered()
             return _SavedParameter.of(parameter, whole, more) if _torch.in_custom_node() else whole
@@ -133,7 +133,7 @@ def _handle(tensor: torch.Tensor, dtensor: Any) -> _Weight | None:
     return _Weight((parameter, _torch.version(parameter._inner), (tensor.shape, tensor.stride(), offset), dtensor))
 
 
-def _modified(what: str, tensor: torch.Tensor, version: int) -> RuntimeError:
+def modified(what: str, tensor: torch.Tensor, version: int) -> RuntimeError:
     return RuntimeError(
         "one of the variables needed for gradient computation has been modified by an inplace operation: "
         f"{what} is at version {_torch.version(tensor)}; expected version {version} instead"

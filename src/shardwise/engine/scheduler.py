@@ -9,7 +9,7 @@ import sys
 import threading
 import traceback
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any, NoReturn, TypeVar
@@ -19,6 +19,7 @@ import torch
 from shardwise import _torch
 from shardwise.comm.control.activity import frames
 from shardwise.comm.control.tally import Offer
+from shardwise.comm.exchange import Exchange, Roll
 from shardwise.comm.group import RankGroup
 from shardwise.comm.memory import NoRoom
 from shardwise.comm.mesh import Mesh
@@ -150,6 +151,17 @@ class Scheduler:
             except NoRoom as error:
                 self._run_out(error)
 
+    def take_terms(self, slot: Any, terms: Sequence[tuple[slice, torch.Tensor]]) -> None:
+        """After an exchange: add gradients that have been brought to their owner to its slice of the bucket."""
+        bucket: Bucket = slot.bucket
+        with self._lock:
+            try:
+                bucket.add_terms(terms)
+            except NoRoom as error:
+                self._run_out(error)
+            bucket.used |= 1 << slot.index
+            self._touched[bucket], self._group.watchdog.fresh_gradients = None, True
+
     def hold_local_gradient(self, slot: Any) -> None:
         """A custom Function may go on adding to it, so it is taken once that backward has returned."""
         with self._lock:
@@ -173,6 +185,27 @@ class Scheduler:
         """Wait for old reductions, whose buffers can then be used again."""
         while len(self._reducing) > REDUCTIONS_IN_FLIGHT and self._wait(*self._reducing[0][:2], "reducing gradients"):
             self._reducing.popleft()
+
+    # Exchanges
+
+    def attend(self, exchange: Exchange, unit: Owner, doing: str, details: str, numbers: Sequence[int]) -> Roll:
+        """Wait for the exchange's other ranks to come to the same place, and return everyone's `numbers`."""
+        with self._lock:
+            run = self._pass or self._begin_pass(unit)
+            run.trace.append(exchange.name)
+            if not run.offered and exchange.name in run.schedule:
+                self._offer(self._encode(run.schedule[run.schedule.index(exchange.name) :]), run.sharding, run.doing)
+            run.offered = True
+            if (executor := self._executor) is not None:
+                if (position := executor.find(exchange.name, False)) is not None:
+                    try:
+                        executor.advance(position)
+                    except NoRoom as error:
+                        self._run_out(error)
+                    if (roll := exchange.call_roll(doing, details, numbers)) is not None:
+                        return roll
+                unit.sharding.traffic["schedule misses"] += 1
+            return exchange.meet(doing, details, numbers)
 
     # Running out of memory
 
@@ -356,9 +389,11 @@ class Scheduler:
         staying: set[int] = set()
         for name in names:
             thing = self._find(name)
-            if thing is None or thing.sharding.reference() is None:
+            if type(thing) is Exchange:
+                steps.append(name)
+            elif thing is None or thing.sharding.reference() is None:
                 continue
-            if isinstance(thing, UnitWeights):
+            elif isinstance(thing, UnitWeights):
                 stays = thing.unit.stays_gathered and thing is thing.unit.working
                 at_hand = thing.unit.is_local or (stays and (thing.gathered is not None or name in staying))
                 steps.append(-name if at_hand else name)

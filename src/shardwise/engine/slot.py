@@ -109,7 +109,7 @@ def _copy_unit(unit: Unit, memo: dict[int, Any]) -> dict[BucketSlot, Shard]:
         memo[id(old)] = Sharding.create(old.transport, old.settings)
         memo[id(old)][0].has_ignored = old.has_ignored
     stays = unit.stays_gathered and not (old.spare and unit in old.spare.borrowers)
-    copy, shards = Unit(memo[id(old)][0], unit.transport, unit.label, stays), {}
+    copy, shards = Unit(memo[id(old)][0], unit.transport, unit.label, stays, unit.stationary), {}
     for bucket in unit.buckets:
         copy.buckets.append(twin := Bucket(copy, bucket.layout, bucket.dtype, bucket.exempt))
         twin.flat.local.copy_(bucket.flat.local)

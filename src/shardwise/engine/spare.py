@@ -18,7 +18,7 @@ class Spare:
         room = (self.nbytes - self.activation_bytes * in_training_pass) // 2
         for unit in units:
             needed = sum(bucket.layout.numel * bucket.compute_dtype.itemsize for bucket in unit.buckets)
-            if not unit.stays_gathered and needed <= room:
+            if not (unit.stays_gathered or unit.stationary) and needed <= room:
                 room -= needed
                 unit.keep_gathered(True)
                 self.borrowers.append(unit)

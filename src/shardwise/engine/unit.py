@@ -16,9 +16,11 @@ pinned_buffers: dict[int, Bucket] = {}
 
 
 class Unit:
-    def __init__(self, sharding: Sharding, transport: Transport, label: str, stays_gathered: bool) -> None:
+    def __init__(
+        self, sharding: Sharding, transport: Transport, label: str, stays_gathered: bool, stationary: bool = False
+    ) -> None:
         self.sharding, self.transport, self.mesh, self.label = sharding, transport, transport.mesh, label
-        self.stays_gathered = stays_gathered
+        self.stays_gathered, self.stationary = stays_gathered and not stationary, stationary
         self.is_local = transport.needs_no_gather
         self.buckets: list[Bucket] = []
         self.lent = 0  # the number of `gathered` blocks that hold plain copies
@@ -28,7 +30,7 @@ class Unit:
 
     def keep_gathered(self, keep: bool) -> None:
         """Whether to stay gathered after use, until the next write. A rank may change that alone, at any time."""
-        self.stays_gathered = keep
+        self.stays_gathered = keep and not self.stationary
         if not keep and not self.working.pins:
             self.working.gathered = None
 

@@ -25,7 +25,8 @@ def unshard_for(call: ModuleCall, modules: Iterable[nn.Module], in_unit: bool) -
     for table in map(_torch.own_parameters, modules):
         for name, value in table.items():
             if type(value) in SHARDED:
-                sharded[value._slot] = value
+                if not value._slot.unit.stationary:
+                    sharded[value._slot] = value
             elif hasattr(value, "sharded_part"):
                 if hasattr(value, "around"):
                     parallel.append((table, name, value))

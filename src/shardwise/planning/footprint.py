@@ -1,7 +1,7 @@
 """What one rank holds and sends: the engine's buffers, followed through a trace."""
 
 from collections import Counter, deque
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from shardwise.comm.pool import Pool
 from shardwise.layout import FlatLayout
 from shardwise.planning.offload import Offload
 from shardwise.planning.precision import Precision, compute_dtype, exempt_parameters, reduce_dtype, sort_into_buckets
-from shardwise.planning.trace import Event, Trace
+from shardwise.planning.trace import Event, Exchanged, Trace
 from shardwise.planning.units import Partition
 
 REDUCTIONS_IN_FLIGHT = 1  # while the next gradient buffer fills
@@ -33,6 +33,7 @@ class Setup:
     shared_memory: bool
     optimizer: str | int = "adamw"
     micro_batches: int = 1
+    expert_ranks: int = 1
 
 
 class Backend(NamedTuple):
@@ -44,6 +45,7 @@ class Backend(NamedTuple):
     compute: torch.dtype
     reduce: torch.dtype
     trainable: bool
+    stationary: bool
 
 
 OPTIMIZER_STATES = {"adamw": 2, "adam": 2, "momentum": 1, "sgd": 0}
@@ -61,7 +63,7 @@ def groups_of(model: nn.Module, parts: Partition, precision: Precision) -> list[
         for (dtype, is_exempt, trainable), members in sort_into_buckets(unit.parameters, exempt).items():
             numels = {name: parameter.numel() for name, parameter in members.items()}
             dtypes = compute_dtype(precision, dtype, is_exempt), reduce_dtype(precision, dtype, is_exempt)
-            groups.append(Backend(index, numels, dtype, *dtypes, trainable))
+            groups.append(Backend(index, numels, dtype, *dtypes, trainable, unit.stationary))
     return groups
 
 
@@ -73,12 +75,14 @@ class Footprint:
     ) -> None:
         self._setup, self._stage, self._resident, self._outsized = setup, stage, resident, outsized
         self._shards = setup.shards if stage else 1
+        self._holders = max(self._shards // setup.expert_ranks, 1)  # of each expert
         self._all_at_hand = self._shards == 1 or setup.shared_memory
         self._buckets = [(g, FlatLayout.of([*g.numels.values()], g.stored.itemsize, self._shards)) for g in groups]
         self._trained = [(group, layout) for group, layout in self._buckets if group.trainable]
         self._of_unit: dict[int, list[tuple[Backend, FlatLayout]]] = {}
         for group, layout in self._buckets:
             self._of_unit.setdefault(group.unit, []).append((group, layout))
+        self._stationary = {group.unit for group in groups if group.stationary}
         self._of_parameter = {name: index for index, (group, _) in enumerate(self._trained) for name in group.numels}
         # The engine's own pools, on memory that does not exist.
         self.gather_pool, self.gradient_pool, self.scratch_pool = (Pool.on(torch.device("meta")) for _ in range(3))
@@ -128,9 +132,34 @@ class Footprint:
         self.sent = (self.gathered + self.reduced) * (self._shards - 1) // self._shards
         self.sent += 2 * averaged * (replicas - 1) // replicas
         self.reduced += averaged
+        for nbytes, ranks, in_backward in (*trace.exchanges, *self._travels_of_experts()):
+            nbytes *= self._setup.micro_batches
+            self.gathered += 0 if in_backward else nbytes
+            self.reduced += nbytes if in_backward else 0
+            self.sent += nbytes * (ranks - 1) // ranks
+
+    @property
+    def expert_buffers(self) -> int:
+        """For one layer: the gradients of this rank's experts, and their weights if those are copies."""
+        layers: Counter[str] = Counter()
+        for group, layout in self._buckets:
+            if group.stationary:
+                is_copy = self._holders > 1 or group.compute != group.stored or bool(self._setup.offload.state)
+                itemsizes = is_copy * group.compute.itemsize + group.trainable * group.compute.itemsize
+                layers[next(iter(group.numels)).rpartition(".")[0]] += layout.chunk * self._holders * itemsizes
+        return max(layers.values(), default=0)
+
+    def _travels_of_experts(self) -> Iterator[Exchanged]:
+        """Between the ranks that hold the same ones."""
+        for group, layout in self._buckets:
+            if group.stationary and (holders := self._holders) > 1:
+                numel = layout.chunk * holders
+                yield from (Exchanged(numel * group.compute.itemsize, holders, late) for late in (False, True))
+                yield Exchanged(numel * group.reduce.itemsize * group.trainable, holders, True)
 
     def _follow(self, events: list[Event]) -> None:
         """A unit keeps its buffers until another is needed and no call holds it."""
+        events = [event for event in events if event.unit not in self._stationary]
         needs = _needs(events)
         tape = deque(needs.values())
         ahead: deque[tuple[int, list[torch.Tensor]]] = deque()
@@ -185,7 +214,7 @@ class Footprint:
 
     def _is_whole(self, group: Backend) -> bool:
         """Whether the rank's shard is a slice of a whole buffer of its own."""
-        if self._setup.offload.state or (self._setup.shared_memory and self._shards > 1):
+        if group.stationary or self._setup.offload.state or (self._setup.shared_memory and self._shards > 1):
             return False
         return self._shards == 1 or group.unit == self._outsized or (self._stage < 3 and group.compute == group.stored)
 

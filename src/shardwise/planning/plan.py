@@ -1,7 +1,7 @@
 """`plan`: memory and traffic per rank, before there are any ranks or weights."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -15,6 +15,7 @@ from shardwise.planning.precision import PrecisionLike, resolve_precision
 from shardwise.planning.recompute import choose_recomputed
 from shardwise.planning.selectors import Selectors, select_parameters
 from shardwise.planning.sizes import parse_size, show_size
+from shardwise.planning.splits import choose_splits
 from shardwise.planning.trace import Batch, Loss, Shadow
 from shardwise.planning.units import Units, partition
 from shardwise.tensor.sharded import ShardedTensor
@@ -75,6 +76,8 @@ def plan(
     optimizer: Literal["adamw", "adam", "momentum", "sgd"] | int = "adamw",
     micro_batches: int = 1,
     shards: int | None = None,
+    expert_parallel: int | None = None,
+    sequence_parallel: int | None = None,
     units: Units = None,
     ignore: Selectors | None = None,
     precision: PrecisionLike = None,
@@ -108,11 +111,14 @@ def plan(
     _check_setup(setup, transport)
     budget = None if memory is None else parse_size(memory)
 
-    parts = partition(model, units, set() if ignore is None else select_parameters(model, ignore, "ignore"))
+    ignored = set() if ignore is None else select_parameters(model, ignore, "ignore")
+    splits = choose_splits(model, expert_parallel, sequence_parallel, world_size, shards, ignored)
+    setup = replace(setup, expert_ranks=splits.expert_ranks)
+    parts = partition(model, units, ignored, splits.stationary)
     blocks = [] if inputs is None else choose_recomputed(model, parts.modules, True)
     planner = Planner(model, parts, blocks, setup)
     if inputs is not None:
-        planner.use(Shadow(model, parts, blocks, dtypes), _batch(inputs, loss))
+        planner.use(Shadow(model, parts, blocks, dtypes, splits), _batch(inputs, loss))
     size = sum(parameter.numel() for parameter in model.parameters())
     heading = (
         f"{size:,} parameters in {len(parts.units)} units, on {world_size:,} ranks ({kind}, {transport}). Per rank"
@@ -122,7 +128,8 @@ def plan(
 
 def _conclude(planner: Planner, budget: int | None, heading: str) -> Plan:
     counts = sorted({0, planner.blocks})
-    choices = tuple(planner.estimate(stage, recomputed) for stage in (3, 2, 1, 0) for recomputed in counts)
+    stages = (3, 2, 1) if planner.setup.expert_ranks > 1 else (3, 2, 1, 0)  # At stage 0 every rank has all experts.
+    choices = tuple(planner.estimate(stage, recomputed) for stage in stages for recomputed in counts)
     if budget is None:
         return Plan(choices, None, None, heading, "")
     if (best := planner.fastest(budget)) is not None:

@@ -84,7 +84,7 @@ class Planner:
         footprint.step(trace)
         state = [footprint.weights, footprint.gradient_shards, footprint.optimizer]
         buffers = footprint.gather_pool.nbytes + footprint.gradient_pool.nbytes + footprint.scratch_pool.nbytes
-        offloaded = 0
+        buffers, offloaded = buffers + footprint.expert_buffers, 0
         if setup.offload.folder is not None or (setup.offload.state and not setup.on_cpu):
             state, offloaded = [0, 0, 0], sum(state)
         if stage == 1:  # The whole gradients are in the pool, and the shard is the buffer that they are reduced into.
@@ -155,7 +155,8 @@ class Planner:
         while not fits(enough):
             if (enough := 2 * enough) > _MOST_RANKS:
                 return None
-        return bisect_left(range(enough), True, max(enough // 2, 1), key=fits)
+        fewest = bisect_left(range(enough), True, max(enough // 2, 1), key=fits)
+        return -(-fewest // self.setup.expert_ranks) * self.setup.expert_ranks
 
     def describe(self, choice: Choice) -> str:
         kept = f", {choice.kept_gathered} of {self.units} units kept gathered" if choice.stage == 3 else ""

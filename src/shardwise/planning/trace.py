@@ -18,6 +18,7 @@ from shardwise.planning.casting import ArgumentHooks, cast_arguments, cast_resul
 from shardwise.planning.phantom import Block, Geometry, Meter, Phantom, phantom
 from shardwise.planning.precision import Precision, compute_dtype, exempt_parameters
 from shardwise.planning.recompute import call_recomputed
+from shardwise.planning.splits import Splits, own_tokens
 from shardwise.planning.units import Partition
 from shardwise.tensor import ShardedTensor
 
@@ -32,11 +33,20 @@ class Event(NamedTuple):
     parameter: str = ""
 
 
+class Exchanged(NamedTuple):
+    """Activations that some ranks swap. Each keeps one share of them."""
+
+    nbytes: int
+    ranks: int
+    in_backward: bool
+
+
 @dataclass(frozen=True)
 class Trace:
     forward: list[Event]
     backward: list[Event]
     peak: int = 0  # bytes of activations and their gradients
+    exchanges: tuple[Exchanged, ...] = ()
 
 
 class Batch(NamedTuple):
@@ -78,11 +88,13 @@ class Shadow:
         parts: Partition,
         blocks: list[nn.Module],
         precision: Precision,
+        splits: Splits = Splits(),  # noqa: B008
         *,
         in_training: bool = False,
     ) -> None:
         """A trace that is made `in_training` must reach neither the user's hooks nor other ranks."""
-        self._in_training = in_training
+        self._in_training, self._sequence_ranks = in_training, splits.sequence_ranks
+        self._exchanges: list[Exchanged] = []
         self._known: dict[Hashable, Any] = {}
         self._events: list[Event] = []
         self._meter = Meter(self._known)
@@ -102,6 +114,8 @@ class Shadow:
             _drop_shared_hooks(self.model)
         for module in dict.fromkeys((*parts.gathers, *blocks)):
             self._watch(memo[id(module)], _units_held(module, parts, unit_of))
+        for module, nbytes, ranks in splits.exchanges():
+            memo[id(module)].register_forward_pre_hook(partial(self._count_exchange, nbytes, ranks), with_kwargs=True)
         if precision.compute is not None:
             ignored = {parameter for parameter in model.parameters() if parameter not in unit_of}
             for module, cast_to in choose_casts(model, parts.gathers, ignored, precision.compute).items():
@@ -117,9 +131,11 @@ class Shadow:
         self._recomputed = set(self._blocks[:recomputed])
         self._meter = Meter(self._known, self._on_read, alone=self._in_training)
         forward = self._events = []
+        self._exchanges = []
         hooks = (self._park, self._fetch) if parks else (torch.Tensor.detach, lambda tensor: tensor)
         with torch.random.fork_rng([]), host_random.forked(), torch.inference_mode(False), torch.enable_grad():
             args, kwargs, _ = batch.copy()
+            args, kwargs = own_tokens(args, kwargs, self._sequence_ranks)
             with self._meter:
                 with torch.autograd.graph.saved_tensors_hooks(*hooks):
                     output = self.model(*args, **kwargs)
@@ -127,7 +143,7 @@ class Shadow:
                 del output
                 backward = self._events = []
                 loss.backward()
-        return Trace(forward, backward, self._meter.peak)
+        return Trace(forward, backward, self._meter.peak, tuple(self._exchanges))
 
     def _watch(self, module: nn.Module, units: list[int]) -> None:
         forward = module.forward
@@ -146,6 +162,11 @@ class Shadow:
             return holding(*args, **kwargs)
 
         module.forward = watched
+
+    def _count_exchange(self, nbytes: Callable[..., int], ranks: int, module: Any, args: Any, kwargs: Any) -> None:
+        """The gradients go back the same way. A recomputed call is in backward, and has none of its own."""
+        size, again = nbytes(*args, *kwargs.values()), _torch.in_backward()
+        self._exchanges += [Exchanged(size, ranks, late) for late in ([True] if again else [False, True])]
 
     def _on_read(self, unit: int) -> None:
         if self._events[-1:] != [event := Event("read", unit)]:

@@ -32,6 +32,7 @@ class UnitPlan:
     parameters: dict[str, nn.Parameter]
     shards: int | None = None  # if it is cut into another number of shards than the rest of the model
     cuts: Cuts = 1
+    stationary: bool = False  # No module's call gathers it. Experts are, when tokens travel to them.
 
     @property
     def nbytes(self) -> int:
@@ -63,7 +64,10 @@ def choose_units(model: nn.Module, units: Units) -> list[nn.Module]:
     return [module for module in model.modules() if module in wanted and module is not model and _size(module)]
 
 
-def partition(model: nn.Module, units: Units, ignored: Collection[nn.Parameter] = ()) -> Partition:
+def partition(
+    model: nn.Module, units: Units, ignored: Collection[nn.Parameter] = (), stationary: Collection[nn.Parameter] = ()
+) -> Partition:
+    """Each `stationary` parameter is a unit of its own."""
     modules = choose_units(model, units)
     boundaries = set(modules)
     gathers = {
@@ -82,13 +86,14 @@ def partition(model: nn.Module, units: Units, ignored: Collection[nn.Parameter] 
             users.setdefault(_torch.own_parameters(owner)[name], set()).add(group_of.get(module, model))
     by_users: dict[frozenset[nn.Module], dict[str, nn.Parameter]] = {}
     for name, parameter in model.named_parameters():
-        if parameter in users:
+        if parameter in users and parameter not in stationary:
             by_users.setdefault(frozenset(users[parameter]), {})[name] = parameter
     names = _group_names(model, group_of)
     plans = [
         UnitPlan(names[next(iter(groups))] if len(groups) == 1 else f"{next(iter(parameters))} (tied)", parameters)
         for groups, parameters in by_users.items()
     ]
+    plans += [UnitPlan(name, {name: p}, stationary=True) for name, p in model.named_parameters() if p in stationary]
     return Partition(modules, plans, gathers)
 
 
@@ -98,9 +103,9 @@ def outsized_unit(units: Sequence[UnitPlan], precision: Precision, offloaded: bo
     Its buffer would be its alone, so it may as well stay gathered there. The rank's shard is then a slice of that
     buffer, and takes no memory of its own, unless it has to be in another dtype or place.
     """
-    if len(units) < 2 or precision.compute is not None or offloaded:
+    sizes = [unit.nbytes for unit in units if not unit.stationary]  # Those come last.
+    if len(sizes) < 2 or precision.compute is not None or offloaded:
         return None
-    sizes = [unit.nbytes for unit in units]
     *_, second, first = sorted(sizes)
     return sizes.index(first) if first > max(LOOSEST_FIT * second, _BYTES_WORTH_SAVING) else None
 

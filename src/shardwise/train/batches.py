@@ -29,6 +29,13 @@ class MicroBatch:
     labels: Tensor
     predicted: int
     packed: list[int] | None = None  # the lengths of the sequences in its one row
+    counts: bool = True
+
+    @classmethod
+    def filler(cls, device: torch.device) -> "MicroBatch":
+        """For a rank that has run out of micro-batches, while others still need its experts."""
+        ones = torch.ones(1, 2, dtype=torch.long, device=device)
+        return cls({"input_ids": ones, "attention_mask": ones}, ones, ones.numel(), counts=False)
 
     @classmethod
     def padded(cls, rows: Share) -> "MicroBatch":

@@ -113,6 +113,8 @@ class _Search:
         return shardwise.plan(
             self.model,
             world_size=self.ranks,
+            expert_parallel=options.expert_parallel,
+            sequence_parallel=options.sequence_parallel,
             device=self.device.type,
             inputs=score.arguments(batch),
             memory=self.budget + self._saved_by_quantising,

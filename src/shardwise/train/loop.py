@@ -26,11 +26,13 @@ class Trainer:
     scaler: torch.amp.GradScaler
     group: RankGroup
     clip: float
+    shares_experts: bool = False
+    sharing: int = 1  # the ranks that share each sequence. The sums of losses and of tokens both count it that often.
 
     def step(self, share: Share, lr: float) -> dict[str, float]:
         """One update from this rank's share of a global batch, which may have no rows."""
-        model, batches = self.score.model.train(), self.split(share)
-        room = sum(batch.inputs["input_ids"].numel() for batch in batches)
+        model, batches = self.score.model.train(), self._micro_batches(share)
+        room = sum(batch.inputs["input_ids"].numel() for batch in batches if batch.counts)
         tokens, input_tokens, slots = self._totals(int(share["predicted"].sum()), int(share["lengths"].sum()), room)
         losses = self._backward(batches, tokens, share["labels"].device)
 
@@ -44,19 +46,26 @@ class Trainer:
             _finite("gradient's norm", norm)
 
         line = {"loss": loss, **({"router_loss": router_loss} if self.score.router else {}), "lr": lr}
-        line |= {"grad_norm": norm, "tokens": tokens, "input_tokens": input_tokens, "padding": 1 - input_tokens / slots}
-        return line | self._update(lr)
+        line |= {"grad_norm": norm, "tokens": tokens // self.sharing, "input_tokens": input_tokens // self.sharing}
+        return line | {"padding": 1 - input_tokens / slots} | self._update(lr)
 
     @torch.no_grad()
     def evaluate(self, shares: Iterable[Share]) -> float:
         """The mean loss over all tokens of all ranks."""
         self.score.model.eval()
         loss, tokens = 0.0, 0.0
-        for batch in (batch for share in shares for batch in self.split(share)):
-            loss += self.score(batch).losses.sum().item()
-            tokens += batch.predicted
+        for batch in (batch for share in shares for batch in self._micro_batches(share)):
+            losses = self.score(batch).losses
+            loss, tokens = loss + losses.sum().item(), tokens + len(losses)
         loss, tokens = self._totals(loss, tokens)
         return _finite("loss after the update", loss / tokens)
+
+    def _micro_batches(self, share: Share) -> list[MicroBatch]:
+        batches = self.split(share)
+        if self.shares_experts:
+            most = max(self.group.share("counting micro-batches", len(batches)))
+            batches += [MicroBatch.filler(share["labels"].device)] * (most - len(batches))
+        return batches
 
     def _backward(self, batches: list[MicroBatch], tokens: float, device: torch.device) -> torch.Tensor:
         """Returns this rank's parts of the loss and of the router's."""

@@ -128,6 +128,10 @@ class Options:
         "Also send the metrics to wandb or mlflow. Repeat it for both.", "NAME")] = None
     quantize: Annotated[Literal["nf4"] | None, _lora(
         "Keep the frozen linear layers in 4 bits, as QLoRA does: nf4.", "NAME")] = None
+    expert_parallel: Annotated[int | None, _sharding(
+        "Each of so many ranks keeps its own experts, and tokens travel to them.", "N", min=1, default="1")] = None
+    sequence_parallel: Annotated[int | None, _sharding(
+        "So many ranks share each sequence.", "N", min=1, default="1")] = None
     # fmt: on
 
     def __post_init__(self) -> None:
@@ -173,7 +177,7 @@ class Options:
 
     def share(self, ranks: int) -> int:
         """The most sequences that a rank has in a step, if shares are equal."""
-        return math.ceil(self.batch_size / ranks)
+        return math.ceil(self.batch_size / max(ranks // (self.sequence_parallel or 1), 1))
 
     def as_flags(self) -> list[str]:
         flags = []
@@ -194,7 +198,11 @@ _NEEDS = (
     ("revision", "model"),
     *((name, "lora") for name in ("lora_rank", "lora_alpha", "lora_targets", "merge", "quantize")),
 )
-_EXCLUSIVE = (("steps", "epochs"), ("text_column", "source_column", "messages_column"))
+_EXCLUSIVE = (
+    ("steps", "epochs"),
+    ("text_column", "source_column", "messages_column"),
+    *(("adascale", name) for name in ("expert_parallel", "sequence_parallel")),  # It needs each rank's own gradient.
+)
 
 
 def flag(name: str) -> str:

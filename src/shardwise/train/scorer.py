@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -33,6 +34,8 @@ class Scorer:
         else:
             losses = output.loss
         mask = batch.inputs["attention_mask"]
+        if not batch.counts:
+            losses, mask = losses[:0], torch.zeros_like(mask)
         return Score(losses, self.router.routing(output.router_logits, mask) if self.router else None)
 
     def output(self, batch: MicroBatch) -> Any:

@@ -22,6 +22,8 @@ def shard_arguments(model: torch.nn.Module, options: Options) -> dict[str, Any]:
         "units": options.units and _units(model, options.units),
         "ignore": options.ignore and _frozen(model, options.ignore),
         "mesh": _mesh(options),
+        "expert_parallel": options.expert_parallel,
+        "sequence_parallel": options.sequence_parallel,
         "precision": precision_of(options),
         "recompute": options.recompute and _recompute(model, options.recompute),
         "offload": options.offload and _words(options.offload),

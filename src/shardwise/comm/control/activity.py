@@ -12,7 +12,8 @@ import torch.distributed as dist
 
 from shardwise import _torch
 
-_LIBRARIES = ("torch.", *(f"shardwise.{part}." for part in ("api", "check", "checkpoint", "comm", "engine", "tensor")))
+_OWN_PARTS = ("api", "check", "checkpoint", "comm", "engine", "parallel", "tensor")
+_LIBRARIES = ("torch.", *(f"shardwise.{part}." for part in _OWN_PARTS))
 _POINT_TO_POINT = {"send", "recv", "isend", "irecv", "send_object_list", "recv_object_list"}
 HOST_BACKENDS = {"gloo", "mpi"}
 

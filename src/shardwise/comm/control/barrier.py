@@ -155,7 +155,7 @@ class Barriers:
 
     def begin_write(self, region: Region, details: str, note: str = "") -> None:
         """`note` adds what would help to tell disagreeing ranks apart."""
-        self._barrier("write", region.doing + note, details, give_up=self._fail_if_blocked(region.doing))
+        self._barrier("write", region.doing + note, details, give_up=self.fail_if_blocked(region.doing))
         self._region = region
 
     def end_write(self) -> None:
@@ -186,12 +186,12 @@ class Barriers:
         """Before a collective inside a region: make sure that every rank is about to make it."""
         if self._region is not None and not self._region.single_operation:
             doing = f"{doing} while {self._region.doing}"
-            self._barrier("confirm", doing, details, give_up=self._fail_if_blocked(doing))
+            self._barrier("confirm", doing, details, give_up=self.fail_if_blocked(doing))
 
     def share(self, doing: str, value: Any, *, to_all: bool = True) -> list[Any]:
         """Every rank gives a JSON value. All ranks, or else only the first, get all of them in order of rank."""
         kind: Kind = "write" if self.region is None else "confirm"
-        give_up = self._fail_if_blocked(doing)
+        give_up = self.fail_if_blocked(doing)
         result = self._barrier(kind, doing, value=(self._control.rank, value), to_all=to_all, give_up=give_up)
         assert result is not None
         if kind == "write":
@@ -205,6 +205,18 @@ class Barriers:
         if result is not None and kind == "write":
             self._fallback.next_write_version()
         return None if result is None else [value for _, value in result["values"]]
+
+    def meet(self, members: range, doing: str, details: str, value: Any) -> list[Any]:
+        """Every one of `members` gives a JSON value, and gets theirs. Other ranks go on waiting for what they were."""
+        rank, meeting = self._control.rank, [members.start, members.stop, doing, details]
+        mine, give_up = (rank, {"meeting": meeting, "value": value}), self.fail_if_blocked(doing)
+        while True:
+            result = self._barrier("meet", doing, details, value=mine, give_up=give_up)
+            assert result is not None
+            if not (complete := tally.complete_meetings(result["values"])):
+                self._watchdog.fail(tally.describe_conflict(result["intents"]))
+            if rank in complete:  # Otherwise those who go on may be on their way here.
+                return [complete[member] for member in members]
 
     def exit(self) -> None:
         """Stay until every rank's program has ended, since the others may still read this rank's shards."""
@@ -320,7 +332,7 @@ class Barriers:
         return give_up
 
     def _until_closed(self, doing: str) -> Callable[[float], bool]:
-        blocked = self._fail_if_blocked(doing)
+        blocked = self.fail_if_blocked(doing)
         return lambda waited: self._control.closed or blocked(waited)
 
     def _fail_if_out_of_memory(self, error: Exception, doing: str) -> None:
@@ -328,7 +340,7 @@ class Barriers:
         if self._control.size > 1 and is_out_of_memory(error):
             self._watchdog.announce(f"{self._watchdog.me} had no memory left while {doing}: {error}")
 
-    def _fail_if_blocked(self, doing: str) -> Callable[[float], bool]:
+    def fail_if_blocked(self, doing: str) -> Callable[[float], bool]:
         def give_up(waited: float) -> bool:
             if (blocked := self._watchdog.blocked_rank()) is not None:
                 self._watchdog.announce(

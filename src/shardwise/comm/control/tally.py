@@ -1,5 +1,6 @@
 """What ranks say in a round, and what follows from it. Pure functions on JSON values."""
 
+from collections import Counter
 from enum import Enum, auto
 from typing import Any, Literal, NotRequired, TypedDict
 
@@ -10,8 +11,9 @@ from shardwise.comm.control.activity import name_ranks
 # attempt: an operation that is best made together, but can be made alone
 # write:   an operation that every rank must make
 # confirm: a collective in the middle of a write
+# meet:    a layer that some ranks must run together, while the others may be waiting for anything
 # exit:    the program has ended
-Kind = Literal["sync", "attempt", "write", "confirm", "exit"]
+Kind = Literal["sync", "attempt", "write", "confirm", "meet", "exit"]
 
 _RANKS_NAMED = 8
 
@@ -61,7 +63,7 @@ def merge(first: Tally, second: Tally) -> Tally:
         "intents": _merge_intents(first["intents"] + second["intents"]),
         "used": used,
         "values": first["values"] + second["values"],
-        "for_first": first.get("for_first", False) or second.get("for_first", False),
+        "for_first": first.get("for_first", False) and second.get("for_first", False),
         "shortage": first.get("shortage") or second.get("shortage"),
         "queued": _merge_queued(first["queued"], second["queued"]),
     }
@@ -121,6 +123,8 @@ def verdict(mine: Intent, intents: list[Intent]) -> Verdict:
         able = [intent for intent in able if intent["history"][0] == min(cleared) < max(cleared)]
         if any(intent["fresh"] for intent in able):
             return Verdict.CONFLICT
+    if not able and "meet" in kinds:  # Nobody else can move, so all who will ever come are here.
+        return Verdict.ALONE if mine["kind"] == "meet" else Verdict.AGAIN
     if not able:
         return Verdict.CONFLICT
     # Gradient syncs go first: the ranks that made them may be on their way to the others' attempt.
@@ -129,9 +133,22 @@ def verdict(mine: Intent, intents: list[Intent]) -> Verdict:
     return Verdict.ALONE if goes else Verdict.AGAIN
 
 
+def complete_meetings(values: list[tuple[int, Any]]) -> dict[int, Any]:
+    """The value of each rank whose meeting, a range of ranks and their purpose, has all its members."""
+    came = {rank: said for rank, said in values if isinstance(said, dict) and "meeting" in said}
+    present = Counter(tuple(said["meeting"]) for said in came.values())
+    complete = {meeting for meeting, count in present.items() if count == meeting[1] - meeting[0]}
+    return {rank: said["value"] for rank, said in came.items() if tuple(said["meeting"]) in complete}
+
+
 def describe_conflict(intents: list[Intent]) -> str:
     parts = [f"{name_ranks(i['ranks'], i['count'])}: {i['doing']}, at {i['line']}" for i in intents[:_RANKS_NAMED]]
-    if not in_step(intents):
+    if any(intent["kind"] == "meet" for intent in intents):
+        hint = (
+            "With expert_parallel= or sequence_parallel=, the ranks of a group must run those layers together, forward "
+            "and backward, with the same number of micro-batches"
+        )
+    elif not in_step(intents):
         hint = "They have cleared or replaced different gradients, or an optimizer step failed on only some of them"
     elif len({intent["doing"] for intent in intents}) == 1:
         hint = "The operation is the same, but its tensors or values differ"

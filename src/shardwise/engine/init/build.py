@@ -44,7 +44,8 @@ def shard_parameters(
     for index, plan in enumerate(plans):
         if plan.shards not in transports:
             transports[plan.shards] = Transport(Mesh.of(sharding.group, plan.shards, sharding.mesh.device))  # type: ignore[arg-type]
-        unit = Unit(sharding, transports[plan.shards], plan.name, settings.stage < 3 or index == outsized)
+        stays_gathered = settings.stage < 3 or index == outsized
+        unit = Unit(sharding, transports[plan.shards], plan.name, stays_gathered, plan.stationary)
         for (dtype, is_exempt, _), members in sort_into_buckets(plan.parameters, exempt).items():
             layout = FlatLayout.of([p.numel() for p in members.values()], dtype.itemsize, unit.mesh.shards, plan.cuts)
             unit.buckets.append(bucket := Bucket(unit, layout, dtype, is_exempt))
@@ -59,7 +60,7 @@ def shard_parameters(
     uses = [slot for slot in uses if slot.sharding is sharding]
     for order, used in enumerate(dict.fromkeys(uses)):
         used.order = order
-    sharding.order_of_use = [unit for unit, _ in groupby(slot.unit for slot in uses)]
+    sharding.order_of_use = [unit for unit, _ in groupby(slot.unit for slot in uses if not slot.unit.stationary)]
 
 
 def place_buffers(model: nn.Module, mesh: Mesh, dtype: torch.dtype | None) -> None:

@@ -1,0 +1,33 @@
+"""Taking the place of one module's `forward`, which leaves its class and its keys alone."""
+
+import copy
+import weakref
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+
+class ReplacedForward:
+    """It refers to its module weakly, so that deleting the module frees it at once."""
+
+    def __init__(self, module: nn.Module, patched: Callable[..., Any] | None, *settings: Any) -> None:
+        self._module, self._patched, self._settings = weakref.ref(module), patched, settings
+
+    @classmethod
+    def install(cls, module: nn.Module, *settings: Any) -> None:
+        patched = module.forward if isinstance(module, torch.jit.ScriptModule) else vars(module).get("forward")
+        vars(module)["forward"] = cls(module, patched, *settings)
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """Also lets `inspect.signature` see the real arguments."""
+        module: Any = self._module()
+        return self._patched or type(module).forward.__get__(module)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return type(self)(*copy.deepcopy(self.__reduce__()[1], memo))
+
+    def __reduce__(self) -> Any:
+        return type(self), (self._module(), self._patched, *self._settings)

@@ -1,0 +1,1 @@
+"""Expert and sequence parallelism: layers that several ranks run together."""

@@ -1,0 +1,223 @@
+"""Expert parallelism: the weights stay, and the tokens travel.
+
+1. A token becomes one row for each expert that it chose. Each row goes to a rank that runs its expert.
+2. That rank calls the module's own `forward`, as if the module had only that rank's experts.
+3. The rows come back, and are weighted and summed where they began.
+
+Steps 1 and 3 are one autograd node each, so backward makes the same exchanges in the same order on every rank.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+from shardwise import _torch
+from shardwise.engine.forwards import ReplacedForward
+from shardwise.errors import UnsupportedError, UsageError
+from shardwise.parallel.expert_weights import ExpertStack, WeightsForBackward
+from shardwise.parallel.peers import Peers, first_slot, in_backward
+from shardwise.tensor.redirect import SHARDED
+
+
+def split_experts(model: nn.Module, experts: Sequence[nn.Module], ranks: int) -> None:
+    """Every rank calls this, inside a region, once the parameters are sharded."""
+    slot = first_slot(experts[0])
+    Peers(slot, slot.unit.mesh.shards)
+    for module in experts:
+        _Experts.install(module, ranks)
+    for module in model.modules():
+        if _is_adapter(module) and module.get_base_layer() in experts:  # type: ignore[operator]
+            _Adapted.install(module)
+
+
+class _Experts(ReplacedForward):
+    @_torch.never_compiled
+    def __call__(self, *args: Any, adapters: Sequence[Any] = (), **kwargs: Any) -> Any:
+        module: Any = self._module()
+        if hasattr(module, "parametrizations") and (slot := first_slot(module)) is not None:
+            raise UnsupportedError(
+                f"{slot.label} has a parametrization, which expert_parallel= cannot apply to one rank's experts. "
+                "If it is a LoRA adapter's, add the adapter before shard()"
+            )
+        if not _is_sharded(module):
+            return self.__wrapped__(*args, **kwargs)
+        if kwargs:
+            args = inspect.signature(self.__wrapped__).bind(*args, **kwargs).args
+        return _run(module, self.__wrapped__, self._settings[0], adapters, *args)
+
+
+def _is_sharded(module: nn.Module) -> bool:
+    """It is not once it has been pickled, or inside `shardwise.gathered`."""
+    return all(type(parameter) in SHARDED for parameter in module.parameters())
+
+
+@dataclass
+class _Trip:
+    """One call of one layer."""
+
+    peers: Peers
+    label: str
+    stacks: list[ExpertStack]
+    sent: list[int]  # rows, by rank
+    received: list[int] = field(default_factory=list)
+    has_tokens: bool = False  # on any rank
+    saved: WeightsForBackward = field(default_factory=WeightsForBackward)
+
+
+def _run(
+    module: Any,
+    forward: Callable[..., Tensor],
+    expert_ranks: int,
+    adapters: Sequence[Any],
+    tokens: Tensor,  # [T, width]
+    top_k_index: Tensor,  # [T, k]
+    top_k_weights: Tensor,  # [T, k]
+) -> Tensor:
+    parameters: dict[str, Any] = dict(module.named_parameters())
+    slot = first_slot(module)
+    label, peers = slot.label.rpartition(".")[0] or "the model", Peers(slot, slot.unit.mesh.shards)
+    holders, each = peers.size // expert_ranks, module.num_experts // expert_ranks
+    _check_routing(label, module.num_experts, tokens, top_k_index, top_k_weights)
+
+    choices = top_k_index.reshape(-1).long()
+    order = choices.argsort(stable=True)
+    sent = [0] * peers.size
+    sent[peers.index % holders :: holders] = (choices // each).bincount(minlength=expert_ranks).tolist()
+    trip = _Trip(peers, label, [ExpertStack(p, peers, expert_ranks) for p in parameters.values()], sent)
+    rows = tokens.index_select(0, order // top_k_index.shape[1])
+    rows, chosen, *stacks = _Dispatch.apply(trip, rows, choices[order] % each, *parameters.values())  # type: ignore[no-untyped-call]
+
+    weights, first = dict(zip(parameters, stacks, strict=True)), peers.index // holders * each
+    for adapter in adapters:
+        weights[adapter.parameter_name] = _adapt(weights[adapter.parameter_name], adapter, slice(first, first + each))
+    if not (count := len(rows)):  # Not every module takes an empty batch, and backward must still come this way.
+        rows, chosen = torch.cat([rows, rows.new_zeros(1, rows.shape[1])]), chosen.new_zeros(1)
+    with _standing_in(module, weights, each), trip.saved.saving_handles(stacks, slot.sharding.settings.parking):
+        results = forward(rows, chosen[:, None], rows.new_ones(len(rows), 1, dtype=top_k_weights.dtype))
+
+    results = _Return.apply(trip, results[:count]).index_select(0, order.argsort())  # type: ignore[no-untyped-call]
+    return (results.unflatten(0, top_k_index.shape) * top_k_weights[..., None]).sum(1).to(results.dtype)  # type: ignore[no-any-return]
+
+
+def _check_routing(label: str, experts: int, tokens: Tensor, index: Tensor, weights: Tensor) -> None:
+    if (tokens.ndim, index.ndim) != (2, 2) or index.shape != weights.shape or len(index) != len(tokens):
+        shapes = ", ".join(str(list(tensor.shape)) for tensor in (tokens, index, weights))
+        raise UsageError(f"with expert_parallel=, {label} takes [tokens, width] and two of [tokens, k], not {shapes}")
+    if ((index < 0) | (index >= experts)).any():
+        raise UsageError(
+            f"a token chose an expert that is not among the {experts} of {label}. Give it weight 0 instead"
+        )
+
+
+@contextmanager
+def _standing_in(module: Any, weights: dict[str, Tensor], num_experts: int) -> Iterator[None]:
+    table: dict[str, Any] = _torch.own_parameters(module)
+    whole, total = dict(table), module.num_experts
+    try:
+        table.update(weights)
+        module.num_experts = num_experts
+        yield
+    finally:
+        table.update(whole)
+        module.num_experts = total
+
+
+class _Dispatch(torch.autograd.Function):
+    """Gives the rows for this rank, the expert that each has chosen, and the weights of this rank's experts."""
+
+    @staticmethod
+    def forward(ctx: Any, trip: _Trip, rows: Tensor, chosen: Tensor, *parameters: Tensor) -> tuple[Tensor, ...]:
+        ctx.trip, peers = trip, trip.peers
+        roll = peers.attend(f"sending tokens to {trip.label}", f"{rows.dtype} {rows.shape[1]}", trip.sent)
+        trip.received, trip.has_tokens = [counts[peers.index] for counts in roll], any(map(any, roll))
+        rows, chosen = (peers.swap_rows(tensor, trip.sent, trip.received) for tensor in (rows, chosen))
+        weights = [stack.gather() for stack in trip.stacks]
+        ctx.mark_non_differentiable(*[w for w, p in zip(weights, parameters, strict=True) if not p.requires_grad])
+        ctx.set_materialize_grads(False)  # Zeros for frozen experts would be as large as they are.
+        ctx.rows, ctx.shapes = (rows.shape, rows.dtype, rows.device), [weight.shape for weight in weights]
+        return rows, chosen, *weights
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, rows: Tensor | None, _: None, *gradients: Tensor | None) -> Any:
+        trip: _Trip = ctx.trip
+        trip.saved.weights = ()
+        # Parameters are the last tensors among the inputs.
+        nodes = [node for node, _ in ctx.next_functions[-len(trip.stacks) :]]
+        wanted = [_accumulates(stack.parameter, node) for stack, node in zip(trip.stacks, nodes, strict=True)]
+        used = sum(1 << index for index, gradient in enumerate(gradients) if gradient is not None)
+        doing = in_backward(f"sending tokens to {trip.label}")
+        roll = trip.peers.attend(doing, str(wanted), [used] * trip.peers.size)
+        shape, dtype, device = ctx.rows
+        rows = torch.zeros(shape, dtype=dtype, device=device) if rows is None else rows
+        rows = trip.peers.swap_rows(rows, trip.received, trip.sent)
+        for index, (stack, gradient) in enumerate(zip(trip.stacks, gradients, strict=True)):
+            if wanted[index] and trip.has_tokens and any(masks[0] >> index & 1 for masks in roll):
+                stack.reduce(rows.new_zeros(ctx.shapes[index]) if gradient is None else gradient)
+        return None, rows, None, *[None] * len(gradients)
+
+
+def _accumulates(parameter: Any, node: Any) -> bool:
+    """Whether this backward pass is to add to `parameter.grad`. Nobody can have the whole gradient before that."""
+    fate = None if node is None else _torch.fate_of_gradient(node)
+    if fate == "returned" or (fate == "accumulated" and _torch.has_gradient_hooks(parameter)):
+        raise UnsupportedError(
+            f"with expert_parallel=, no rank has its own gradient of {parameter._slot.label} to give to a hook or to "
+            "torch.autograd.grad. Call backward(), and read .grad"
+        )
+    return fate == "accumulated"
+
+
+class _Return(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, trip: _Trip, rows: Tensor) -> Tensor:
+        ctx.trip = trip
+        trip.peers.attend(f"taking tokens back from {trip.label}", f"{rows.dtype} {rows.shape[1:]}")
+        return trip.peers.swap_rows(rows, trip.received, trip.sent)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, rows: Tensor) -> Any:
+        trip: _Trip = ctx.trip
+        trip.peers.attend(in_backward(f"taking tokens back from {trip.label}"))
+        trip.saved.weights = [stack.gather() for stack in trip.stacks]
+        return None, trip.peers.swap_rows(rows, trip.sent, trip.received)
+
+
+def _is_adapter(module: nn.Module) -> bool:
+    return (type(module).__module__.partition(".")[0], type(module).__name__) == ("peft", "ParamWrapper")
+
+
+class _Adapted(ReplacedForward):
+    """peft wraps the module once for each stack that has LoRA, and would add the update to the whole stack."""
+
+    @_torch.never_compiled
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        module: Any = self._module()
+        if not _is_sharded(module.get_base_layer()):
+            return self.__wrapped__(*args, **kwargs)
+        if kwargs.pop("adapter_names", None) is not None:
+            raise UnsupportedError("LoRA on experts takes no adapter_names=. Choose the adapter with set_adapter()")
+        adapters = []
+        while _is_adapter(module):
+            if module.disable_adapters and module.merged:
+                raise UnsupportedError("with expert_parallel=, call unmerge_adapter() before disabling the adapter")
+            adapters += [] if module.disable_adapters or module.merged else [module]
+            module = module.base_layer
+        return module(*args, adapters=tuple(adapters), **kwargs)
+
+
+def _adapt(weight: Tensor, adapter: Any, mine: slice) -> Tensor:
+    for name in adapter.active_adapters:
+        if name in adapter.lora_A and hasattr(adapter, "get_delta_factors"):
+            left, right, scale = adapter.get_delta_factors(name)
+            weight = torch.baddbmm(weight, left[mine].to(weight), right[mine].to(weight), alpha=scale)
+        elif name in adapter.lora_A:  # An older peft makes only the whole update.
+            weight = weight + adapter.get_delta_weight(name)[mine].to(weight)
+    return weight

@@ -1,0 +1,65 @@
+"""What a model returns in place of outputs that no rank has whole."""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from shardwise import _torch
+from shardwise.containers import parts_of, rebuilt
+from shardwise.errors import UnsupportedError
+from shardwise.parallel.attention import Split
+
+_METADATA = {
+    *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim")),
+    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point),
+}
+
+
+class SplitLogits(Tensor):
+    """The whole logits, which are joined when they are first used. A training step seldom does, and they are large."""
+
+    _split: Split
+    _part: Tensor
+    _whole: Tensor | None
+
+    @classmethod
+    def of(cls, split: Split, part: Tensor) -> Tensor:
+        logits: Any = _torch.as_subclass(
+            cls, part.new_full((), torch.nan).expand(len(part), split.length, part.shape[2])
+        )
+        vars(logits).update(_split=split, _part=part, _whole=None)
+        return logits  # type: ignore[no-any-return]
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _METADATA:
+            with _torch.no_subclass_functions():
+                return func(*args, **kwargs or {})
+        if _torch.in_custom_forward():
+            raise UnsupportedError("these logits are split over ranks. Give a custom autograd Function logits.clone()")
+        if func is Tensor.float and args[0]._whole is None:  # Accelerate casts every output.
+            return cls.of(args[0]._split, args[0]._part.float())
+        return func(*_joined(args), **_joined(kwargs or {}))
+
+
+def _joined(value: Any) -> Any:
+    if not isinstance(value, SplitLogits):
+        return value if (parts := parts_of(value)) is None else rebuilt(value, list(map(_joined, parts)))
+    if value._whole is None:
+        with torch.enable_grad():  # A later use may need the gradient.
+            value._whole = value._split.join(value._part, "the logits")
+    return value._whole
+
+
+class _NoCacheError(UnsupportedError, AttributeError):
+    pass
+
+
+class NoCache:
+    """Not None, which a decoding loop would pass back as if this had been its first token."""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise _NoCacheError(
+            "with sequence_parallel=, a model keeps keys and values only if it is called with use_cache=True or a cache"
+        )

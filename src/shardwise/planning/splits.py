@@ -1,0 +1,140 @@
+"""Which parts of a model `expert_parallel=` and `sequence_parallel=` split, and whether they can."""
+
+import inspect
+import math
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from shardwise import _torch
+from shardwise.errors import UsageError
+
+# Decoders in which tokens meet only inside the attention function. No look at a module can tell that, so each of
+# these is tested against one process.
+SPLIT_DECODERS = frozenset(
+    "cohere deepseek_v3 gemma gemma2 gemma3_text glm4 glm4_moe gpt_oss granite llama mistral mixtral olmo2 olmo3 olmoe "  # noqa: SIM905
+    "phi3 qwen2 qwen2_moe qwen3 qwen3_moe smollm3".split()
+)
+
+
+@dataclass(frozen=True)
+class Splits:
+    expert_ranks: int = 1
+    sequence_ranks: int = 1
+    experts: list[nn.Module] = field(default_factory=list)
+    decoder: Any = None
+
+    @property
+    def stationary(self) -> set[nn.Parameter]:
+        return {parameter for module in self.experts for parameter in module.parameters()}
+
+    def exchanges(self) -> Iterator[tuple[nn.Module, Callable[..., int], int]]:
+        """Modules, the bytes that one call swaps given its arguments, and among how many ranks."""
+        for module in self.experts:
+            yield module, _routed_bytes, self.expert_ranks
+        if (decoder := self.decoder) is not None:
+            config, ranks = decoder.config, self.sequence_ranks
+            heads = config.num_attention_heads
+            all_heads = 2 * heads + 2 * math.lcm(config.num_key_value_heads or heads, ranks)
+            for layer in decoder.layers:
+                width = all_heads * (getattr(layer.self_attn, "qk_head_dim", None) or layer.self_attn.head_dim)
+                yield layer.self_attn, partial(_scaled_bytes, width / config.hidden_size), ranks
+            yield decoder.norm, partial(_scaled_bytes, ranks), ranks
+
+    def __str__(self) -> str:
+        return f"expert_parallel={self.expert_ranks}, sequence_parallel={self.sequence_ranks}"
+
+
+def _routed_bytes(tokens: Tensor, top_k_index: Tensor, *rest: Any) -> int:
+    """There and back."""
+    return 2 * tokens.numel() * tokens.itemsize * top_k_index.shape[1]
+
+
+def _scaled_bytes(scale: float, hidden: Tensor, *rest: Any) -> int:
+    return round(scale * hidden.numel() * hidden.itemsize)
+
+
+def own_tokens(args: tuple[Any, ...], kwargs: dict[str, Any], ranks: int) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """For a rehearsal: a batch that costs one rank about what its part of these sequences does."""
+
+    def cut(value: Any) -> Any:
+        is_sequence = ranks > 1 and isinstance(value, Tensor) and value.ndim in (2, 3)
+        return value[:, : -(-value.shape[1] // ranks)].contiguous() if is_sequence else value
+
+    return tuple(map(cut, args)), {name: cut(value) for name, value in kwargs.items()}
+
+
+def choose_splits(
+    model: nn.Module,
+    expert_parallel: int | None,
+    sequence_parallel: int | None,
+    ranks: int,
+    shards: int,
+    ignored: Collection[nn.Parameter] = (),
+) -> Splits:
+    """One rank splits nothing, so that the same script runs on it."""
+    expert_ranks = _count("expert_parallel", expert_parallel)
+    sequence_ranks = _count("sequence_parallel", sequence_parallel)
+    experts = _find_experts(model, ignored) if expert_ranks > 1 else []
+    decoder = _find_decoder(model) if sequence_ranks > 1 else None
+    if ranks == 1:
+        return Splits()
+    if experts:
+        count = math.gcd(*[len(next(module.parameters())) for module in experts])
+        holders = "ranks that share one copy of the model"
+        _require_divisor("expert_parallel", expert_ranks, {"experts": count, holders: shards})
+    if decoder is not None:
+        heads = decoder.config.num_attention_heads
+        _require_divisor("sequence_parallel", sequence_ranks, {"attention heads": heads, "ranks": ranks})
+    return Splits(expert_ranks, sequence_ranks, experts, decoder)
+
+
+def _count(option: str, value: int | None) -> int:
+    if value is not None and (type(value) is not int or value < 1):
+        raise UsageError(f"{option}={value!r}: expected a number of ranks, 1 or more")
+    return value or 1
+
+
+def _require_divisor(option: str, value: int, counts: dict[str, int]) -> None:
+    if (common := math.gcd(*counts.values())) % value:
+        numbers = " and of ".join(f"{what} ({count})" for what, count in counts.items())
+        fitting = ", ".join(str(n) for n in range(1, common + 1) if common % n == 0)
+        raise UsageError(f"{option}={value} must divide the number of {numbers}. These values would work: {fitting}")
+
+
+def _find_experts(model: nn.Module, ignored: Collection[nn.Parameter]) -> list[nn.Module]:
+    if found := [m for m in model.modules() if _is_experts(m) and not any(p in ignored for p in m.parameters())]:
+        return found
+    raise UsageError(
+        "expert_parallel= found no experts, so only 1 would work. It looks for modules that have `num_experts`, no "
+        "buffers, only unquantised parameters of their own with one entry an expert along dimension 0, and a "
+        "forward(tokens, top_k_index, top_k_weights)"
+    )
+
+
+def _is_experts(module: nn.Module) -> bool:
+    count, own = getattr(module, "num_experts", None), list(module.parameters(recurse=False))
+    if type(count) is not int or not own or len(own) < len([*module.parameters(), *module.buffers()]):
+        return False
+    stacked = all(p.shape[:1] == (count,) and p.is_contiguous() for p in own) and any(p.ndim > 2 for p in own)
+    plain = all(p.is_floating_point() and p.itemsize > 1 and not _torch.is_dtensor(p) for p in own)
+    return stacked and plain and len(inspect.signature(module.forward).parameters) == 3
+
+
+def _find_decoder(model: nn.Module) -> Any:
+    stock = [module for module in model.modules() if type(module).__module__.startswith("transformers.models.")]
+    kinds = {module: module.config.model_type for module in stock if hasattr(module, "base_model_prefix")}  # type: ignore[union-attr]
+    decoders = [module for module in kinds if isinstance(getattr(module, "layers", None), nn.ModuleList)]
+    if len(decoders) == 1 and set(kinds.values()) <= SPLIT_DECODERS:
+        if any(map(_torch.is_dtensor, decoders[0].parameters())):
+            raise UsageError("sequence_parallel= and tensor parallelism both split the heads. Use one of them")
+        return decoders[0]
+    name = next((kind for kind in kinds.values() if kind not in SPLIT_DECODERS), type(model).__name__)
+    raise UsageError(
+        f"sequence_parallel= cannot split {name}, so only 1 would work. Tokens must meet nowhere but in attention, "
+        "which rules out recurrent and convolutional layers. It takes one transformers decoder of these types: "
+        f"{', '.join(sorted(SPLIT_DECODERS))}"
+    )
