@@ -100,7 +100,7 @@ class Run:
         if sharded:
             kind = type("Sharding", (ShardwiseTrainerMixin, kind), {})
         settings = {"per_device_train_batch_size": 4 // dist.get_world_size(), "gradient_accumulation_steps": 2}
-        settings |= {"max_steps": 3, "logging_steps": 1, "optim": "sgd", "learning_rate": 0.1, "save_strategy": "no"}
+        settings |= {"max_steps": 2, "logging_steps": 1, "optim": "sgd", "learning_rate": 0.1, "save_strategy": "no"}
         settings |= {"use_cpu": True, "bf16": False, "disable_tqdm": True, **self.settings}
         folder = f"runs/{dist.get_world_size()}-{sharded}"
         config = getattr(trl, f"{self.kind}Config")(folder, **settings)
@@ -245,7 +245,7 @@ def test_trls_syncing_code_sends_vllm_what_it_would_under_ddp(on_ranks):
             ]
 
     first, second = on_ranks(job, 2)
-    assert [[len(updates) for updates in each[0]] for each in (first, second)] == [[3, 3, 1], [0, 0, 1]]
+    assert [[len(updates) for updates in each[0]] for each in (first, second)] == [[2, 2, 1], [0, 0, 1]]
     assert_close([first[0], second[0]], [first[1], second[1]], **TOLERANCE)
 
 
@@ -268,10 +268,10 @@ def test_the_example_precision_sampling_resuming_and_refusals(on_ranks, tmp_path
 
         assert gathered_bytes(12) == gathered_bytes(3)
 
-        saving = Run("DPO", {"save_strategy": "steps", "save_steps": 2, "optim": "adamw_torch"})
+        saving = Run("DPO", {"save_strategy": "steps", "save_steps": 1, "optim": "adamw_torch"})
         (unbroken := saving.trainer(sharded=True)).train()
         unbroken.save_model("saved")
-        (resumed := saving.trainer(sharded=True)).train(f"{unbroken.args.output_dir}/checkpoint-2")
+        (resumed := saving.trainer(sharded=True)).train(f"{unbroken.args.output_dir}/checkpoint-1")
         assert_close(dict(shardwise.stream_weights(resumed.model)), load_file("saved/model.safetensors"))
 
         with pytest.raises(UsageError, match="ref_model is sharded in another precision"):

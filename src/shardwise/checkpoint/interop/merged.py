@@ -77,7 +77,10 @@ def _blank(parameter: Any) -> torch.Tensor:
 def _dequantised(parameter: Any, value: Any) -> Any:
     if (scales := getattr(parameter, "quant_state", None)) is not None:
         return sys.modules["bitsandbytes"].functional.dequantize_4bit(value.to(scales.absmax.device), scales)
-    return value.dequantize().to(parameter.dtype) if inner_tensors(value) else value
+    if not inner_tensors(value):
+        return value
+    decode = getattr(value, "get_original_weight", value.dequantize)  # NF4's `dequantize` is something else.
+    return decode().to(parameter.dtype)
 
 
 @torch.no_grad()
