@@ -17,17 +17,17 @@ pytestmark = pytest.mark.slow
 
 
 def test_the_trainer_matches_the_stock_one(tmp_path):
-    def job(rank):
-        options = {"sequence_parallel": 2, "expert_parallel": 2}
-        trainer = trainers.make(ShardwiseTrainer, stock("qwen3_moe"), tmp_path / "split", 2, options, **settings)
+    def run(cls, groups, ranks, options):
+        settings = {"max_steps": 5, "save_strategy": "no", "per_device_eval_batch_size": 4 // ranks}
+        trainer = trainers.make(cls, stock("qwen3_moe"), tmp_path / str(ranks), groups, options, **settings)
+        trainer.eval_dataset = trainer.eval_dataset[:4]  # Any trainer would fill a last batch with repeats.
         assert trainer.get_total_train_batch_size(trainer.args) == trainers.STEP_EXAMPLES
         trainer.train()
         return trainers.outcome(trainer)
 
-    settings = {"max_steps": 5, "save_strategy": "no", "per_device_eval_batch_size": 1}
-    expected = trainers.train(transformers.Trainer, stock("qwen3_moe"), tmp_path / "stock", **settings)
-    got = run_ranks(job, 4, seconds=300)[0]
-    torch.testing.assert_close(got, expected, **trainers.TOLERANCE)
+    options = {"sequence_parallel": 2, "expert_parallel": 2}
+    got = run_ranks(lambda rank: run(ShardwiseTrainer, 2, 4, options), 4, seconds=300)[0]
+    torch.testing.assert_close(got, run(transformers.Trainer, 1, 1, {}), **trainers.TOLERANCE)
 
 
 def test_the_plan_has_the_reports_traffic():
