@@ -167,7 +167,7 @@ def load_model(outline: Any, blueprint: Blueprint, options: Options) -> Any:
 
 def _quantised(kind: Any, blueprint: Blueprint, options: Options) -> Any:
     """In host memory, since one device may have no room for the whole model."""
-    four_bits = transformers.BitsAndBytesConfig(  # type: ignore[no-untyped-call]
+    four_bits = transformers.BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type=options.quantize,
         bnb_4bit_use_double_quant=True,

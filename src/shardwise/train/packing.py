@@ -42,8 +42,12 @@ class _Masks:
 def _make_mask(*args: Any, **kwargs: Any) -> Any:
     if (lengths := _lengths.get()) is None:
         return sdpa_mask(*args, **kwargs)
-    kwargs["attention_mask"] = None
-    return _Masks(lengths, [sdpa_mask(*args, **dict(kwargs, q_length=each, kv_length=each)) for each in lengths])
+
+    def alone(length: int) -> Tensor | None:
+        kwargs.update(q_length=length, kv_length=length, attention_mask=None)
+        return sdpa_mask(*args, **kwargs)
+
+    return _Masks(lengths, list(map(alone, lengths)))
 
 
 def _attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any) -> Any:
