@@ -12,7 +12,6 @@ from shardwise.comm.start import start_process_group
 from tests.accelerator.test_toolbox import OnSimulatedDevice
 from tests.adapters import test_trl
 from tests.checkpoint.test_stream import ADAPTED, made
-from tests.libraries.offline import stay_offline
 from tests.models import inputs, tower
 from tests.ranks import run_ranks
 
@@ -35,7 +34,6 @@ def test_a_stream_between_steps_has_the_latest_weights(on, options):
 @pytest.mark.slow
 def test_lora_is_merged_on_the_device(on):
     def job(rank):
-        stay_offline()
         streamed = dict(shardwise.stream_weights(shardwise.shard(made(ADAPTED["lora"])), merge_lora=True))
         assert {tensor.device for tensor in streamed.values()} == {on.device(rank)}
         expected = made(ADAPTED["lora"]).merge_and_unload().named_parameters()
@@ -53,7 +51,6 @@ def test_dpo_shards_its_reference_on_the_device(on, tmp_path):
     test_trl.write_models(tmp_path)
 
     def job(rank):
-        stay_offline()
         os.chdir(tmp_path)
         start_process_group(on.device(rank))
         if on.kind == "sim":
@@ -61,7 +58,6 @@ def test_dpo_shards_its_reference_on_the_device(on, tmp_path):
         return test_trl.Run("DPO", test_trl.SYNC | {"use_cpu": on.kind == "sim"}).outcome(sharded=True)
 
     def stock(rank):
-        stay_offline()
         os.chdir(tmp_path)
         return test_trl.Run("DPO", test_trl.SYNC).outcome(sharded=False)
 

@@ -25,7 +25,6 @@ from torch.testing import assert_close
 import shardwise
 from shardwise.errors import UnsupportedError, UsageError
 from shardwise.transformers import ShardwiseTrainerMixin
-from tests.libraries.offline import stay_offline
 from tests.ranks import run_ranks
 from tests.test_examples import main_of
 from tests.train import tiny
@@ -172,7 +171,6 @@ def on_ranks(tmp_path_factory):
 
     def run(job, world):
         def in_folder(rank):
-            stay_offline()
             os.chdir(folder)
             return job()
 

@@ -152,12 +152,11 @@ def test_a_missing_script_is_refused_before_anything_starts(capsys):
 @pytest.mark.parametrize(
     "example", [path.name for path in sorted((ROOT / "examples").iterdir()) if "shardwise.shard(" in path.read_text()]
 )
-def test_every_example_that_shards_passes(check, example, tmp_path, monkeypatch):
+def test_every_example_that_shards_passes(check, example, tmp_path):
     arguments = []
     if example == "resume_from_s3.py":
         arguments = ["checkpoints"]
     if example == "qlora.py":
-        monkeypatch.setenv("HF_HUB_OFFLINE", "1")
         save_base(tmp_path / "base", layers=1)
         arguments = [tmp_path / "base"]
     if example == "summarise.py":

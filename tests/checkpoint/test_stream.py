@@ -12,7 +12,6 @@ import shardwise
 from shardwise.errors import UnsupportedError, UsageError
 from tests.checkpoint.test_export import SMALL, TOKENS, llama, mixtral, t5
 from tests.libraries import test_qlora as qlora
-from tests.libraries.offline import stay_offline
 from tests.ranks import run_ranks
 
 EXACTLY = {"rtol": 0, "atol": 0}
@@ -90,7 +89,6 @@ def streamed():
 @pytest.fixture(scope="module")
 def with_adapters(folder):
     def job(rank):
-        stay_offline()
         results = {}
         for name, build in ADAPTED.items():
             model = sharded(build)

@@ -11,7 +11,6 @@ from torch import nn
 
 import shardwise
 from shardwise.errors import UnsupportedError, UsageError
-from tests.libraries.offline import stay_offline
 from tests.ranks import run_ranks
 
 
@@ -51,7 +50,6 @@ def resumes(makers, folder):
     """Two steps on three ranks, and two more on two. Returns each optimizer's report from the last rank."""
 
     def job(rank, steps):
-        stay_offline()
         torch.compiler.set_stance("force_eager")
         reports = {}
         for name, make in makers.items():

@@ -12,7 +12,6 @@ from torch import nn
 import shardwise
 from shardwise.engine.gathered import shardings_in
 from shardwise.errors import UnsupportedError
-from tests.libraries.offline import stay_offline
 from tests.ranks import run_ranks
 
 pytestmark = pytest.mark.slow
@@ -28,7 +27,6 @@ def save_base(folder, seed=0, layers=6):
 
 
 def build(scheme, folder):
-    stay_offline()
     import peft
     import transformers
     from torchao.quantization import Int8WeightOnlyConfig, to_nf4
@@ -126,7 +124,6 @@ def test_train_resume_on_other_ranks_export_and_merge(tmp_path):
 
 def test_own_layers_mixed_precision_and_refusals():
     def job(rank):
-        stay_offline()
         import bitsandbytes as bnb
         from torchao.quantization import to_nf4
 
@@ -151,7 +148,6 @@ def test_the_example_learns_and_its_merged_model_loads(tmp_path):
     save_base(tmp_path / "base", layers=1)
 
     def job(rank):
-        stay_offline()
         from transformers import AutoModelForCausalLM
 
         torch.manual_seed(rank)
