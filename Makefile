@@ -7,7 +7,7 @@ TORCH_oldest := torch==2.11.*
 TORCH_newest := torch
 CORE_TESTS := tests/contract tests/comm tests/tensor tests/engine tests/test_torch.py tests/test_launch.py
 
-.PHONY: docs dist test-versions demo test test-slow test-sweep test-chaos test-models test-floors test-xla lint
+.PHONY: docs dist test-versions demo test test-slow test-sweep test-parallel test-chaos test-models test-floors test-xla lint
 
 demo: $(READY)
 	$(BIN)/shardwise train
@@ -20,6 +20,9 @@ test-slow: $(READY)
 
 test-sweep: $(READY)
 	FULL_SWEEP=1 $(BIN)/pytest -q -n 2 --maxschedchunk 1 tests/accelerator/test_contract.py $(ARGS)
+
+test-parallel: $(READY)
+	FULL_SWEEP=1 $(BIN)/pytest -q tests/parallel $(ARGS)
 
 # Needs root, for its two hosts. `test-slow` runs four faults.
 test-chaos: $(READY)

@@ -17,6 +17,7 @@ from tests.parallel.models import (
     Block,
     Mixture,
     check_training,
+    in_sweep,
     stock,
     text_loss,
     tokens,
@@ -24,6 +25,8 @@ from tests.parallel.models import (
     train,
 )
 from tests.ranks import rank_outcomes, run_ranks
+
+slow = pytest.mark.slow
 
 
 def sharded(ranks=2, **options):
@@ -110,8 +113,8 @@ def step_without_a_batch(model):
     ("elsewhere", "named"),
     [
         (step_without_a_batch, "rank 1: running SGD.step"),
-        (lambda model: model.blocks[1](tokens(0, 1)), "rank 1: sending tokens to blocks.1.experts"),
-        (lambda model: dist.barrier(), "rank 1 is in torch.distributed.barrier()"),
+        pytest.param(lambda model: model.blocks[1](tokens(0, 1)), "rank 1: sending tokens to blocks.1", marks=slow),
+        pytest.param(lambda model: dist.barrier(), "rank 1 is in torch.distributed.barrier()", marks=slow),
     ],
     ids=["stepping", "another layer", "a collective"],
 )
@@ -135,7 +138,7 @@ def test_what_cannot_be_split_is_refused():
         shardwise.plan(Mixture(), world_size=2, expert_parallel=True)
 
 
-@pytest.mark.slow
+@slow
 @pytest.mark.parametrize("world", [2, 3, 4])
 def test_transformers_mixtures(world):
     def job(rank):
@@ -146,7 +149,7 @@ def test_transformers_mixtures(world):
     run_ranks(job, world, seconds=300)
 
 
-@pytest.mark.slow
+@slow
 def test_with_other_options():
     def checkpointed(model, step, share):
         x = checkpoint(model.blocks[0], tokens(step, share).requires_grad_(), use_reentrant=True)
@@ -154,7 +157,8 @@ def test_with_other_options():
 
     def job(rank):
         hybrid = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
-        for options in ({}, {"mesh": hybrid}, {"offload": "cpu", "recompute": True}, {"stage": 2}, {"memory": "1GB"}):
+        others = in_sweep({}, {"stage": 2}, {"memory": "1GB"})
+        for options in ({"offload": "cpu", "recompute": True}, {"mesh": hybrid}, *others):
             check_training(Mixture, tokens_loss, {"expert_parallel": 2, **options}, micro_batches=2)
         check_training(Mixture, checkpointed, {"expert_parallel": 2, "transport": "network"})
 
@@ -176,7 +180,7 @@ def test_with_other_options():
     run_ranks(job, 4, seconds=300)
 
 
-@pytest.mark.slow
+@slow
 def test_checkpoints_move_between_any_numbers_of_ranks(tmp_path):
     def job(rank):
         plain = Mixture()
@@ -194,7 +198,7 @@ def test_checkpoints_move_between_any_numbers_of_ranks(tmp_path):
     run_ranks(job, 4)
 
 
-@pytest.mark.slow
+@slow
 def test_lora_and_stored_weights(tmp_path):
     def adapted():
         from peft import LoraConfig, get_peft_model

@@ -9,8 +9,9 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import shardwise
 from shardwise.errors import UnsupportedError, UsageError
+from shardwise.parallel.outputs import SplitLogits
 from shardwise.planning.splits import SPLIT_DECODERS
-from tests.parallel.models import check_training, stock, text, text_loss
+from tests.parallel.models import check_training, in_sweep, stock, text, text_loss
 from tests.ranks import rank_outcomes, run_ranks
 
 FAMILIES = ("llama", "qwen3", "mistral", "gemma")
@@ -43,23 +44,28 @@ def test_outputs_are_whole():
     run_ranks(job, 2)
 
 
+@pytest.mark.slow
 def test_what_cannot_be_split_is_refused():
     with pytest.raises(UsageError, match=r"heads \(4\).*These values would work: 1, 2, 4$"):
         shardwise.plan(stock("llama"), world_size=8, sequence_parallel=8)
     with pytest.raises(UsageError, match="cannot split GRU, so only 1 would work"):
         shardwise.plan(torch.nn.GRU(2, 2), world_size=2, sequence_parallel=2)
+    changed = stock("llama")
+    changed.model.layers[1].mlp = torch.nn.GRU(16, 16)
+    with pytest.raises(UsageError, match="with its own layers"):
+        shardwise.plan(changed, world_size=2, sequence_parallel=2)
     with pytest.raises(UsageError, match="cannot split lfm2"):
         shardwise.plan(stock("lfm2"), world_size=2, sequence_parallel=2)
 
 
 @pytest.mark.slow
-def test_every_decoder_on_two_ranks():
+def test_on_two_ranks():
     def job(rank):
-        for kind in sorted(SPLIT_DECODERS):
+        for kind in in_sweep(*sorted(SPLIT_DECODERS)) or FAMILIES:
             model = check_training(partial(stock, kind), text_loss, {"sequence_parallel": 2})
             lengths = []
             model.model.norm.register_forward_pre_hook(lambda module, args, seen=lengths: seen.append(args[0].shape[1]))
-            text_loss(model, 0, 0)
+            assert type(model(**text(0, 0)).logits) is SplitLogits, kind
             assert lengths == [6 - rank], kind
 
     run_ranks(job, 2, seconds=400)
@@ -78,7 +84,8 @@ def test_on_four_ranks():
         for kind in FAMILIES:
             check_training(partial(stock, kind), text_loss, {"sequence_parallel": 4})
         hybrid = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
-        for options in ({"mesh": hybrid, "recompute": True}, {"offload": "cpu"}, {"stage": 0}, {"memory": "1GB"}):
+        others = in_sweep({"offload": "cpu"}, {"stage": 0}, {"memory": "1GB"})
+        for options in ({"mesh": hybrid, "recompute": True}, *others):
             check_training(partial(stock, "mistral"), text_loss, {"sequence_parallel": 2, **options}, micro_batches=2)
         check_training(checkpointing, text_loss, {"sequence_parallel": 2, "transport": "network"})
         check_training(partial(stock, "llama"), own_loss, {"sequence_parallel": 2})
@@ -92,8 +99,8 @@ def test_on_four_ranks():
 @pytest.mark.slow
 def test_with_experts():
     def job(rank):
-        for kind, experts, sequence in [("mixtral", 4, 2), ("gpt_oss", 2, 4), ("deepseek_v3", 2, 2)]:
-            options = {"expert_parallel": experts, "sequence_parallel": sequence, "recompute": experts == 2}
+        for kind, experts, sequence in [("mixtral", 4, 2), *in_sweep(("gpt_oss", 2, 4), ("deepseek_v3", 2, 2))]:
+            options = {"expert_parallel": experts, "sequence_parallel": sequence, "recompute": kind != "deepseek_v3"}
             check_training(partial(stock, kind), text_loss, options | {"transport": "network"})
 
     run_ranks(job, 4, seconds=300)

@@ -27,6 +27,7 @@ from shardwise.errors import UsageError
 from shardwise.parallel.attention import SPLIT, Split, split_heads
 from shardwise.parallel.outputs import NoCache, SplitLogits
 from shardwise.parallel.peers import Peers, first_slot
+from shardwise.planning.splits import is_stock
 from shardwise.tensor.operands import fingerprint
 
 _CACHES = ("cache", "past_key_values")
@@ -43,7 +44,7 @@ def split_sequences(model: nn.Module, decoder: Any, ranks: int) -> None:
         layer.register_forward_pre_hook(_take_own_tokens, with_kwargs=True)
         split_heads(layer.self_attn)
     for module in model.modules():
-        if decoder in module.children() and _loss_name(module) == "ForCausalLMLoss":
+        if decoder in module.children() and hasattr(module, "lm_head") and is_stock(module.forward):
             _LanguageModel.install(module, ranks)
 
 
@@ -115,7 +116,8 @@ class _LanguageModel(_Splitting):
     def _applies(self, module: Any, arguments: dict[str, Any]) -> bool:
         keep = arguments.get("logits_to_keep", 0)
         keeps_all = isinstance(keep, int) and keep == 0
-        return keeps_all and arguments.get("labels") is not None and _loss_name(module) == "ForCausalLMLoss"
+        is_mean_over_tokens = getattr(module.loss_function, "__name__", None) == "ForCausalLMLoss"
+        return keeps_all and is_mean_over_tokens and arguments.get("labels") is not None
 
     def _run(self, module: Any, split: Split, arguments: dict[str, Any]) -> Any:
         ignored, peers = arguments.get("ignore_index", -100), split.peers
@@ -161,11 +163,6 @@ def _comparable(value: Any) -> Any:
 
 def _option(module: Any, arguments: dict[str, Any], name: str) -> Any:
     return getattr(module.config, name, None) if arguments.get(name) is None else arguments[name]
-
-
-def _loss_name(module: Any) -> str | None:
-    is_language_model = type(module).__name__.endswith("ForCausalLM") and hasattr(module, "lm_head")
-    return getattr(module.loss_function, "__name__", None) if is_language_model else None
 
 
 @_torch.never_compiled

@@ -117,24 +117,37 @@ def _find_experts(model: nn.Module, ignored: Collection[nn.Parameter]) -> list[n
 
 def _is_experts(module: nn.Module) -> bool:
     count, own = getattr(module, "num_experts", None), list(module.parameters(recurse=False))
-    if type(count) is not int or not own or len(own) < len([*module.parameters(), *module.buffers()]):
+    if type(count) is not int or not own:
+        return False
+    loose = [value for value in vars(module).values() if isinstance(value, Tensor)]
+    if len(own) < len([*module.parameters(), *module.buffers(), *loose]):  # They might differ by expert too.
         return False
     stacked = all(p.shape[:1] == (count,) and p.is_contiguous() for p in own) and any(p.ndim > 2 for p in own)
     plain = all(p.is_floating_point() and p.itemsize > 1 and not _torch.is_dtensor(p) for p in own)
     return stacked and plain and len(inspect.signature(module.forward).parameters) == 3
 
 
+def is_stock(code: Any) -> bool:
+    """Whether a class or a function is one of transformers' own."""
+    return str(getattr(code, "__module__", "")).startswith("transformers.models.")
+
+
+def _is_unchanged(layer: Any) -> bool:
+    mixes_tokens = any(isinstance(module, nn.Conv1d | nn.RNNBase | nn.MultiheadAttention) for module in layer.modules())
+    return is_stock(type(layer)) and is_stock(type(layer.self_attn)) and not mixes_tokens
+
+
 def _find_decoder(model: nn.Module) -> Any:
-    stock = [module for module in model.modules() if type(module).__module__.startswith("transformers.models.")]
+    stock = [module for module in model.modules() if is_stock(type(module))]
     kinds = {module: module.config.model_type for module in stock if hasattr(module, "base_model_prefix")}  # type: ignore[union-attr]
-    decoders = [module for module in kinds if isinstance(getattr(module, "layers", None), nn.ModuleList)]
-    if len(decoders) == 1 and set(kinds.values()) <= SPLIT_DECODERS:
+    decoders: list[Any] = [module for module in kinds if isinstance(getattr(module, "layers", None), nn.ModuleList)]
+    if len(decoders) == 1 and set(kinds.values()) <= SPLIT_DECODERS and all(map(_is_unchanged, decoders[0].layers)):
         if any(map(_torch.is_dtensor, decoders[0].parameters())):
             raise UsageError("sequence_parallel= and tensor parallelism both split the heads. Use one of them")
         return decoders[0]
     name = next((kind for kind in kinds.values() if kind not in SPLIT_DECODERS), type(model).__name__)
     raise UsageError(
         f"sequence_parallel= cannot split {name}, so only 1 would work. Tokens must meet nowhere but in attention, "
-        "which rules out recurrent and convolutional layers. It takes one transformers decoder of these types: "
-        f"{', '.join(sorted(SPLIT_DECODERS))}"
+        "which rules out recurrent and convolutional layers. It takes one of transformers' decoders, with its own "
+        f"layers, of these types: {', '.join(sorted(SPLIT_DECODERS))}"
     )
