@@ -6,6 +6,8 @@ import pytest
 
 from tests.parallel.models import Block, Mixture, check_training, stock, text_loss, tokens_loss
 
+pytestmark = pytest.mark.slow
+
 
 def test_experts(apart):
     def job(rank):
@@ -15,7 +17,6 @@ def test_experts(apart):
     apart.run(job)
 
 
-@pytest.mark.slow
 def test_sequences(apart):
     def job(rank):
         check_training(partial(stock, "llama"), text_loss, {"sequence_parallel": 2}, tolerance=1e-4)
