@@ -74,6 +74,7 @@ def _quieten_libraries(first: bool) -> None:
     logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # peft imports it, and it speaks of inference kernels.
     if not first:
         transformers.logging.set_verbosity_error()
+        logging.getLogger("kernels").setLevel(logging.ERROR)
 
 
 class _Job:
