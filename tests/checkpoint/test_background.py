@@ -4,8 +4,8 @@ import subprocess
 import sys
 import threading
 from contextlib import nullcontext
-from datetime import timedelta
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -142,14 +142,15 @@ def test_a_save_that_timed_out_does_not_spoil_the_next(tmp_path):
     def job(rank):
         state, stream, go = {"model": shardwise.shard(nn.Linear(2, 2))}, LocalFolder.stream, threading.Event()
         shardwise.save(tmp_path, state, wait=False).result()
+        (channel,) = background._background.channels[dist.group.WORLD].values()
         if rank == 0:
-            (channel,) = background._background.channels[dist.group.WORLD].values()
-            channel._timeout = timedelta(seconds=0.2)
+            channel.timeout = 0.2
         else:
-            LocalFolder.stream = lambda *arguments: go.wait(60) and stream(*arguments)
-        future = shardwise.save(tmp_path, state, wait=False)
+            LocalFolder.stream = lambda *arguments: go.wait() and stream(*arguments)
+        with mock.patch.object(background, "channel_for", return_value=channel):
+            future = shardwise.save(tmp_path, state, wait=False)
         if rank == 0:
-            future.exception()
+            assert "rank 1 died or stopped answering" in str(future.exception())
         dist.barrier()
         go.set()
         assert isinstance(future.exception(), shardwise.ShardwiseError)
