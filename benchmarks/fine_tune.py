@@ -18,7 +18,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 LENGTH = 1024
-SHARDWISE = {"shardwise": "bf16", "shardwise-fp32": "fp32"}
 TRL = {
     "trl": {},
     "trl-packing": {"packing": True},
@@ -38,7 +37,7 @@ def run_shardwise(arguments: argparse.Namespace) -> None:
         "batch-size": arguments.rows * arguments.ranks,
         "seq-len": LENGTH,
         "steps": arguments.steps,
-        "precision": SHARDWISE[arguments.rank_of],
+        "precision": arguments.precision,
     }
     sys.exit(main(["train", *(f"--{name}={value}" for name, value in settings.items())]))
 
@@ -60,14 +59,16 @@ def run_trl(arguments: argparse.Namespace) -> None:
         per_device_train_batch_size=math.ceil(arguments.rows / 4) if settings.get("packing") else arguments.rows,
         max_steps=arguments.steps,
         use_cpu=not torch.cuda.is_available(),
+        bf16=arguments.precision == "bf16",
         save_strategy="no",
         report_to="none",
         **settings,
     )
     model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
     trainer = trl.SFTTrainer(model, config, train_dataset=datasets.Dataset.from_list(pairs))
+    dtype = torch.bfloat16 if config.bf16 else torch.float32
     for module in (*model.model.layers, model):
-        fully_shard(module, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.bfloat16))
+        fully_shard(module, mp_policy=MixedPrecisionPolicy(dtype, dtype))
     prepare = trainer.accelerator.prepare_model
     trainer.accelerator.prepare_model = lambda model, **_: prepare(model, False, evaluation_mode=True)  # without DDP
 
@@ -121,12 +122,13 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--rows", type=int, default=8, help="sequences for each rank in a step")
     parser.add_argument("--steps", type=int, default=3)
-    parser.add_argument("--only", nargs="+", choices=[*SHARDWISE, *TRL], default=["shardwise", "trl", "trl-packing"])
+    parser.add_argument("--precision", choices=["bf16", "fp32"], default="bf16", help="bf16 is slow on many CPUs")
+    parser.add_argument("--only", nargs="+", choices=["shardwise", *TRL], default=["shardwise", "trl", "trl-packing"])
     parser.add_argument("--rank-of", help=argparse.SUPPRESS)
     parser.add_argument("--output", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.rank_of:
-        (run_shardwise if arguments.rank_of in SHARDWISE else run_trl)(arguments)
+        (run_trl if arguments.rank_of in TRL else run_shardwise)(arguments)
         return
     results = {contender: measure(contender, arguments.ranks) for contender in arguments.only}
     print(f"\n{'':<18}{'tokens/s':>9}{'padding':>9}{'of the first':>14}")

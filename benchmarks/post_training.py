@@ -47,13 +47,13 @@ def sampling(load, tokens, rounds):
     assert torch.equal(*samples)
 
 
-def muon(load, rounds):
+def muon(load, blocks, rounds):
     sharded = shardwise.shard(load(), transport="network")
     device, steps = next(sharded.parameters()).device, []
     for model in (load().to(device), sharded):
         batch = torch.arange(100, 164, device=device)[None]
         model(input_ids=batch, labels=batch).loss.backward()
-        matrices = [p for name, p in model.named_parameters() if p.ndim == 2 and ".layers." in name]
+        matrices = [p for p in model.model.layers[:blocks].parameters() if p.ndim == 2]
         steps.append(torch.optim.Muon(matrices, lr=1e-4).step)
     assert matrices[0].grad is not None  # Reading one delivers them, ahead of the barriers below.
 
@@ -68,10 +68,13 @@ if __name__ == "__main__":
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--tokens", type=int, default=64)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument(
+        "--blocks", type=int, help="give Muon only so many: it works in bf16, which is slow on many CPUs"
+    )
     options = parser.parse_args()
 
     def load():
         return AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
 
     sampling(load, options.tokens, options.rounds)
-    muon(load, options.rounds)
+    muon(load, options.blocks, options.rounds)

@@ -17,7 +17,8 @@ def test_a_70_billion_parameter_config(tmp_path, capsys):
     heading, columns, stage_3, *others, verdict = capsys.readouterr().out.splitlines()
     assert heading.startswith("70,553,706,496 parameters")
     assert columns.split()[:5] == ["stage", "recompute", "weights", "gradients", "optimizer"]
-    assert stage_3.split()[:8] == ["3", "none", "275.6", "MB", "275.6", "MB", "551.2", "MB"]
+    # An even share is 275.6 MB. Each of 80 blocks pads a rank's slice by 240 elements, to a multiple of 256.
+    assert stage_3.split()[:8] == ["3", "none", "275.7", "MB", "275.7", "MB", "551.4", "MB"]
     assert len(others) == 7
     assert verdict.startswith("The fastest in 80.0 GB is stage 3")
 
