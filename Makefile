@@ -6,6 +6,10 @@ XLA_VENV ?= .venv-xla
 TORCH_oldest := torch==2.11.*
 TORCH_newest := torch
 CORE_TESTS := tests/contract tests/comm tests/tensor tests/engine tests/test_torch.py tests/test_launch.py
+SWEPT := tests/accelerator/test_contract.py tests/contract/test_programs.py tests/check/test_script.py
+
+# The tests start thousands of ranks, and each would compile our modules anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: docs dist test-versions demo test test-slow test-sweep test-parallel test-chaos test-models test-floors test-xla lint
 
@@ -19,7 +23,7 @@ test-slow: $(READY)
 	$(BIN)/pytest -q -n 2 --maxschedchunk 1 -m slow $(ARGS)
 
 test-sweep: $(READY)
-	FULL_SWEEP=1 $(BIN)/pytest -q -n 2 --maxschedchunk 1 tests/accelerator/test_contract.py $(ARGS)
+	FULL_SWEEP=1 $(BIN)/pytest -q -n 2 --maxschedchunk 1 $(SWEPT) $(ARGS)
 
 test-parallel: $(READY)
 	FULL_SWEEP=1 $(BIN)/pytest -q tests/parallel $(ARGS)

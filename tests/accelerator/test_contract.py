@@ -1,7 +1,5 @@
 """The contract's programs, beside one process on the same device."""
 
-import os
-
 import pytest
 import torch
 
@@ -9,6 +7,7 @@ from tests.contract import test_whole_losses as whole
 from tests.contract.identity import IDENTITY
 from tests.contract.parity import check_all
 from tests.contract.programs import PROGRAMS
+from tests.sweep import FULL_SWEEP
 
 LEFT_OUT = {
     "kernel_reads_memory_in_backward",  # Its kernel runs on the host.
@@ -20,7 +19,7 @@ LEFT_OUT = {
 def run_programs(on, world=None, backend=None, quarter=None, **options):
     """With a `quarter`, from 0 to 3, only every fourth program runs, except under `make test-sweep`."""
     names = [name for name in PROGRAMS | IDENTITY if name not in LEFT_OUT]
-    names = names if quarter is None or os.environ.get("FULL_SWEEP") else names[quarter::4]
+    names = names if quarter is None or FULL_SWEEP else names[quarter::4]
 
     def job(rank):
         # The programs make their tensors with no thought of devices. test_scripts.py does without this help.
@@ -33,6 +32,7 @@ def run_programs(on, world=None, backend=None, quarter=None, **options):
     on.run(job, world=world, seconds=540)
 
 
+@pytest.mark.slow
 def test_steps_inside_backward_clipping_and_precision(on):
     def job(rank):
         torch.accelerator.set_device_index(on.device(rank))

@@ -1,5 +1,6 @@
 """Sampling between steps, and Muon's owners, beside one process on the CPU."""
 
+import pytest
 import torch
 
 import shardwise
@@ -7,6 +8,7 @@ from shardwise.engine.sampling import sampling
 from tests.models import Layer, inputs, tower
 
 
+@pytest.mark.slow
 def test_sampling_between_muons_steps(on):
     def train(model, rank):
         optimizer, samples = torch.optim.Muon([p for p in model.parameters() if p.ndim == 2], lr=0.01), []

@@ -131,9 +131,8 @@ def test_loss_scaling(on):
     on.run(lambda rank: check_all(SCALED, rank))
 
 
-@pytest.mark.parametrize(
-    "offload", ["cpu", *(pytest.param(way, marks=pytest.mark.slow) for way in ("activations", "folder"))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("offload", ["cpu", "activations", "folder"])
 def test_offload(on, offload, tmp_path):
     def on_the_cpu(run):
         return run.sharded and run.model.first.weight.local().is_cpu != (offload != "activations")

@@ -102,6 +102,7 @@ def test_the_hugging_face_trainer_trains_saves_and_resumes(on, tmp_path):
     assert_close(on.run(job)[0], (expected, expected), **hf.TOLERANCE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("flags", "tolerance"), [("", 1e-4), ("--precision bf16", 0.02), ("--offload cpu", 1e-4)])
 def test_the_train_command_gives_the_cpus_losses(on, flags, tolerance, tmp_path):
     model, data = tiny.save_llama(tmp_path / "llama"), tiny.save_pairs(tmp_path / "pairs.jsonl", 20)

@@ -226,6 +226,7 @@ def fabric_run(world, strategy, path, start=0, stop=4, **settings):
     return shardwise.full_state_dict(plain)
 
 
+@pytest.mark.slow
 def test_fabric_matches_its_stock_self_and_resumes_on_three_ranks(tmp_path):
     halfway, end = (fabric_run(1, "auto", tmp_path / "stock", stop=stop) for stop in (2, 4))
     kinds = {"folder": True, "file": False}

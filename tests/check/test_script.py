@@ -15,6 +15,7 @@ from tests import simulated
 from tests.accelerator.setups import needs_compiler
 from tests.libraries.test_qlora import save_base
 from tests.ranks import rank_outcomes
+from tests.sweep import in_sweep
 from tests.train import tiny
 
 ROOT = Path(__file__).parents[2]
@@ -69,6 +70,7 @@ def largest(status, printed, steps=3):
     return float(re.search(rf"Passed: .* over {steps} steps?\. The largest difference is ([\d.e-]*\d)", printed)[1])
 
 
+@pytest.mark.slow
 def test_a_script_that_takes_the_contracts_liberties_passes(check):
     assert largest(*check(ROOT / "tests/check/everything.py", ranks=3)) < 1e-4
 
@@ -148,10 +150,11 @@ def test_a_missing_script_is_refused_before_anything_starts(capsys):
     assert main(["check", "missing.py"]) == 2 and "'missing.py' does not exist" in capsys.readouterr().err
 
 
+EXAMPLES = [path.name for path in sorted((ROOT / "examples").glob("*.py")) if "shardwise.shard(" in path.read_text()]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "example", [path.name for path in sorted((ROOT / "examples").iterdir()) if "shardwise.shard(" in path.read_text()]
-)
+@pytest.mark.parametrize("example", in_sweep(*EXAMPLES) or ["resume_from_s3.py", "with_accelerate.py", "reinforce.py"])
 def test_every_example_that_shards_passes(check, example, tmp_path):
     arguments = []
     if example == "resume_from_s3.py":

@@ -84,7 +84,7 @@ WAYS = [in_place, wrapped, full_graphs, whole, one_layer, loss_and_model, only_t
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("recompute", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_any_part_may_be_compiled(backend, recompute):
     if backend == "inductor" and COMPILER is None:
         pytest.skip(NO_COMPILER)

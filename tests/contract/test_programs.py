@@ -9,6 +9,7 @@ from tests.contract.identity import IDENTITY
 from tests.contract.parity import Program, check, check_all
 from tests.contract.programs import PROGRAMS
 from tests.ranks import run_ranks
+from tests.sweep import in_sweep
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
@@ -16,7 +17,7 @@ def test_program_matches_one_process(name):
     run_ranks(lambda rank: check(PROGRAMS[name], rank, transport="network"), 2)
 
 
-@pytest.mark.parametrize("transport", ["network", "shared_memory"])
+@pytest.mark.parametrize("transport", ["network", pytest.param("shared_memory", marks=pytest.mark.slow)])
 def test_a_parameter_stays_itself(transport):
     run_ranks(lambda rank: check_all(IDENTITY, rank, transport=transport), 2)
 
@@ -51,7 +52,7 @@ def test_gradients_are_rounded_as_in_one_process(world, transport):
 @pytest.mark.parametrize(
     ("world", "stage", "transport"),
     [
-        (3, 3, "network"),
+        *in_sweep((3, 3, "network")),
         (3, 3, "shared_memory"),
         (2, 2, "network"),
         (2, 1, "shared_memory"),

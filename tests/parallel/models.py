@@ -1,7 +1,5 @@
 """Tiny stock models, and training that a plain process can repeat."""
 
-import os
-
 import torch
 from torch import nn
 
@@ -33,11 +31,6 @@ _OTHERS = {
     "olmo3": _MIXED,
     "qwen2_moe": _ROUTED | {"num_experts": 12, "shared_expert_intermediate_size": 8},
 }
-
-
-def in_sweep(*cases):
-    """Cases that only `make test-parallel` runs."""
-    return cases if os.environ.get("FULL_SWEEP") else ()
 
 
 def stock(kind, **changes):

@@ -17,7 +17,6 @@ from tests.parallel.models import (
     Block,
     Mixture,
     check_training,
-    in_sweep,
     stock,
     text_loss,
     tokens,
@@ -25,6 +24,7 @@ from tests.parallel.models import (
     train,
 )
 from tests.ranks import rank_outcomes, run_ranks
+from tests.sweep import in_sweep
 
 slow = pytest.mark.slow
 

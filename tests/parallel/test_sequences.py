@@ -11,8 +11,9 @@ import shardwise
 from shardwise.errors import UnsupportedError, UsageError
 from shardwise.parallel.outputs import SplitLogits
 from shardwise.planning.splits import SPLIT_DECODERS
-from tests.parallel.models import check_training, in_sweep, stock, text, text_loss
+from tests.parallel.models import check_training, stock, text, text_loss
 from tests.ranks import rank_outcomes, run_ranks
+from tests.sweep import in_sweep
 
 FAMILIES = ("llama", "qwen3", "mistral", "gemma")
 
