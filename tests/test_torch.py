@@ -204,7 +204,8 @@ def test_a_module_with_other_contents():
 def test_modules():
     norm, calls = nn.BatchNorm1d(2), []
     assert _torch.is_batch_norm(norm) and not _torch.is_batch_norm(nn.LayerNorm(2))
-    assert _torch.own_parameters(norm)["bias"] is norm.bias
+    assert _torch.own_parameters(norm)["bias"] is _torch.own_parameter(norm, "bias") is norm.bias
+    assert _torch.own_parameter(norm, "running_var") is None
     assert _torch.own_buffers(norm)["running_var"] is norm.running_var
     norm.register_forward_pre_hook(lambda *_: calls.append(_torch.count_module_calls(frames(sys._getframe()))))
     _torch.prepend_forward_pre_hook(norm, -1, lambda module, args, kwargs: calls.append(kwargs))

@@ -445,6 +445,12 @@ forward_hooks: Callable[[nn.Module], dict[int, Any]] = attrgetter("_forward_hook
 forward_pre_hooks: Callable[[nn.Module], dict[int, Any]] = attrgetter("_forward_pre_hooks")
 
 
+def own_parameter(module: nn.Module, name: str) -> Any:
+    """None if it has none. A scripted module's table has no `get`."""
+    table = own_parameters(module)
+    return table[name] if name in table else None  # noqa: SIM401
+
+
 def module_with(module: nn.Module, parameters: Any, buffers: Any, children: Any) -> nn.Module:
     """A shallow copy that holds these in place of the module's own, and has no forward hooks."""
     twin = object.__new__(type(module))

@@ -110,10 +110,9 @@ def _take_back(
     owner: nn.Module, name: str, parameter: ShardedParameter, results: list[tuple[ShardedParameter, torch.Tensor]]
 ) -> None:
     parameter._slot.unit.lent -= 1
-    table = _torch.own_parameters(owner)
-    if (value := table.get(name)) is not None:
+    if (value := _torch.own_parameter(owner, name)) is not None:
         results.insert(0, (parameter, value))
-        table[name] = parameter
+        _torch.own_parameters(owner)[name] = parameter
     _torch.refresh_cached_weights(owner)
 
 

@@ -65,7 +65,7 @@ def _is_adapted(module: nn.Module) -> bool:
 
 
 def _has_codes(module: nn.Module) -> bool:
-    weight = _torch.own_parameters(module).get("weight")
+    weight = _torch.own_parameter(module, "weight")
     return getattr(weight, "quant_state", None) is not None or bool(inner_tensors(weight))
 
 

@@ -102,7 +102,7 @@ def _first_ranks(scale: torch.Tensor, mesh: Mesh) -> torch.Tensor:
 
 
 def _is_4_bit(module: nn.Module) -> bool:
-    weight = dict(_torch.own_parameters(module).items()).get("weight")  # A scripted module's table has no `get`.
+    weight = _torch.own_parameter(module, "weight")
     return type(weight).__name__ == "Params4bit" and not hasattr(weight, "_slot")
 
 
