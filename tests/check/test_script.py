@@ -15,7 +15,7 @@ from tests import simulated
 from tests.accelerator.setups import needs_compiler
 from tests.libraries.test_qlora import save_base
 from tests.ranks import rank_outcomes
-from tests.sweep import in_sweep
+from tests.sweep import FULL_SWEEP
 from tests.train import tiny
 
 ROOT = Path(__file__).parents[2]
@@ -151,10 +151,11 @@ def test_a_missing_script_is_refused_before_anything_starts(capsys):
 
 
 EXAMPLES = [path.name for path in sorted((ROOT / "examples").glob("*.py")) if "shardwise.shard(" in path.read_text()]
+SAMPLE = ["resume_from_s3.py", "with_accelerate.py", "reinforce.py"]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("example", in_sweep(*EXAMPLES) or ["resume_from_s3.py", "with_accelerate.py", "reinforce.py"])
+@pytest.mark.parametrize("example", EXAMPLES if FULL_SWEEP else SAMPLE)
 def test_every_example_that_shards_passes(check, example, tmp_path):
     arguments = []
     if example == "resume_from_s3.py":

@@ -1,7 +1,5 @@
 """One type for each kind of thing that has gone wrong. `make test-models` tries them all."""
 
-import pytest
-
 from tests.ranks import run_ranks
 from tests.zoo.subject import Subject
 
@@ -15,7 +13,6 @@ SAMPLE = [
 ]
 
 
-@pytest.mark.slow
 def test_they_train_load_and_export_as_in_one_process(tmp_path):
     subjects = [Subject(family, name, tmp_path / name) for family, name in SAMPLE]
     for subject in subjects:
