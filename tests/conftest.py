@@ -1,7 +1,7 @@
 import os
 import signal
 
-from tests import simulated
+from tests import cards, simulated  # noqa: F401
 
 # No test may look for a cloud's credentials or report home.
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", HF_HUB_DISABLE_TELEMETRY="1", TOKENIZERS_PARALLELISM="false")

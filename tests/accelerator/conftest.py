@@ -10,6 +10,14 @@ def on(request):
 
 
 @pytest.fixture
+def several(on):
+    """For tests that need the device's own collectives, among several ranks."""
+    if on.world == 1 or (on.shared and not on.as_hosts):
+        pytest.skip("it needs the device's own collectives")
+    return on
+
+
+@pytest.fixture
 def apart(on):
     """For tests in which each of several ranks needs a device of its own."""
     if on.shared or on.world == 1:

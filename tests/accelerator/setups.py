@@ -9,9 +9,8 @@ import torch
 import torch.distributed as dist
 
 from tests import simulated
+from tests.cards import CARDS
 from tests.ranks import rank_outcomes, run_ranks
-
-CARDS = torch.cuda.device_count()
 
 
 @dataclass(frozen=True)
@@ -19,6 +18,7 @@ class Setup:
     kind: str
     world: int
     shared: bool = False  # The ranks share a card, which NCCL refuses, so the script starts Gloo.
+    as_hosts: bool = False  # Or each claims a host of its own, and NCCL connects them through sockets.
 
     def device(self, rank):
         return torch.device(self.kind, 0 if self.shared else rank)
@@ -44,15 +44,18 @@ class Setup:
     def _on_device(self, job, world):
         if self.kind == "sim":
             simulated.build()
-        elif not self.shared and (world or self.world) > CARDS:
+        elif not self.shared and (world or self.world) > len(CARDS):
             pytest.skip(f"it needs {world or self.world} cards")
 
         def on_device(rank):
             os.environ["NCCL_SOCKET_IFNAME"] = "lo"
             if self.kind == "sim":
                 simulated.install()
-            if self.shared:
-                os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+            else:
+                os.environ["CUDA_VISIBLE_DEVICES"] = CARDS[0] if self.shared else ",".join(CARDS)
+            if self.as_hosts:
+                os.environ.update(NCCL_HOSTID=f"host{rank}", GROUP_RANK=str(rank), LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
+            elif self.shared:
                 dist.init_process_group("gloo")
             return job(rank)
 
@@ -75,5 +78,6 @@ SETUPS = [
     pytest.param(SIMULATED, id="simulated", marks=needs_compiler),
     pytest.param(Setup("cuda", 1), id="one-card", marks=_on_cuda),
     pytest.param(Setup("cuda", 2, shared=True), id="shared-card", marks=_on_cuda),
+    pytest.param(Setup("cuda", 2, shared=True, as_hosts=True), id="shared-nccl", marks=_on_cuda),
     pytest.param(Setup("cuda", 2), id="two-cards", marks=_on_cuda),
 ]

@@ -57,5 +57,5 @@ def test_the_contract_at_other_stages(on, stage):
 
 
 @pytest.mark.slow
-def test_the_contract_on_three_ranks_in_a_group_of_the_scripts_own(apart):
-    run_programs(apart, world=3, quarter=3, backend={"sim": "simccl", "cuda": "nccl"}[apart.kind])
+def test_the_contract_on_three_ranks_in_a_group_of_the_scripts_own(several):
+    run_programs(several, world=3, quarter=3, backend={"sim": "simccl", "cuda": "nccl"}[several.kind])

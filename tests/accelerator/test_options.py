@@ -217,15 +217,15 @@ def test_mixed_precision(on, dtype, how):
     on.run(job)
 
 
-def test_a_hybrid_mesh(apart):
+def test_a_hybrid_mesh(several):
     def job(rank):
         torch.accelerator.set_device_index(rank)
-        start_process_group(apart.device(rank))
-        mesh = init_device_mesh(apart.kind, (2, 2), mesh_dim_names=("replicate", "shard"))
+        start_process_group(several.device(rank))
+        mesh = init_device_mesh(several.kind, (2, 2), mesh_dim_names=("replicate", "shard"))
         for options in {}, {"offload": "cpu"}:
             check(Program(update=clip), rank, mesh=mesh, **options)
 
-    apart.run(job, world=4)
+    several.run(job, world=4)
 
 
 def beside(module, x):

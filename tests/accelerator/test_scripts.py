@@ -184,7 +184,7 @@ def test_a_loader_finds_the_ranks_device_before_sharding_and_under_a_default_dev
     on.run(job)
 
 
-def test_a_dead_rank_is_named_and_no_thread_strays(apart):
+def test_a_dead_rank_is_named_and_no_thread_strays(several):
     def job(rank):
         model = shardwise.shard(tower(), units=Layer, timeout=60)
         for layer in model.layers[2:3] if rank == 0 else ():
@@ -192,9 +192,9 @@ def test_a_dead_rank_is_named_and_no_thread_strays(apart):
         with pytest.raises(shardwise.ShardwiseError, match="rank 0 died"):
             mean_square(model).backward()
             model.first.weight.grad.norm()
-        return [use.text for use in simulated.found("device") if use.text != str(apart.device(rank))]
+        return [use.text for use in simulated.found("device") if use.text != str(several.device(rank))]
 
-    assert apart.outcomes(job)[1].value == []
+    assert several.outcomes(job)[1].value == []
 
 
 def test_after_a_failure_groups_are_aborted_together(on):

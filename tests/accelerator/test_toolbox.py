@@ -130,7 +130,7 @@ def test_the_train_command_gives_the_cpus_losses(on, flags, tolerance, tmp_path)
 
 
 @pytest.mark.parametrize("sharded", [False, True])
-def test_a_pipeline_matches_one_process(apart, sharded):
+def test_a_pipeline_matches_one_process(several, sharded):
     batches = [pipelines.batch(rows, seed) for seed, rows in enumerate([8, 11, 6])]
 
     def job(rank):
@@ -138,18 +138,18 @@ def test_a_pipeline_matches_one_process(apart, sharded):
         expected = pipelines.train(reference, batches)
         if sharded:
             torch.accelerator.set_device_index(rank)
-            start_process_group(apart.device(rank))
-            mesh = dist.init_device_mesh(apart.kind, (2, 2), mesh_dim_names=("pp", "shard"))
+            start_process_group(several.device(rank))
+            mesh = dist.init_device_mesh(several.kind, (2, 2), mesh_dim_names=("pp", "shard"))
             mine = [(x[rank % 2 :: 2], y[rank % 2 :: 2]) for x, y in batches]
         for schedule, recompute in (("gpipe", "always"), ("1f1b", "never")):
             options = {"chunks": 3, "schedule": schedule, "recompute": recompute, "balance": [4, 5], "mesh": mesh}
             pipeline = Pipeline(pipelines.u_net(), loss_fn=pipelines.mse, **options)
             assert pipeline.fit(mine, pipelines.adamw(pipeline)) == pytest.approx(expected)
-            assert {parameter.device for parameter in pipeline.parameters()} == {apart.device(rank)}
+            assert {parameter.device for parameter in pipeline.parameters()} == {several.device(rank)}
             pipelines.assert_part_of(pipeline, reference, check_device=False)
             assert_close(shardwise.full_state_dict(pipeline), reference.state_dict())
 
-    apart.run(job, world=4 if sharded else 2)
+    several.run(job, world=4 if sharded else 2)
 
 
 def test_the_check_of_the_machines_passes(on):
