@@ -178,6 +178,7 @@ def run_composite(operator: Operator, *args: Any, **kwargs: Any) -> Any:
 
 foreach_norm: Callable[..., Sequence[torch.Tensor]] = torch._foreach_norm
 foreach_copy: Callable[..., None] = torch._foreach_copy_
+foreach_add: Callable[..., None] = torch._foreach_add_
 foreach_divide: Callable[..., None] = torch._foreach_div_
 
 # Parameters whose data is replaced
@@ -511,6 +512,17 @@ def count_module_calls(frames: Iterable[FrameType]) -> int:
 def optimizer_step_frame(frames: Iterable[FrameType]) -> FrameType:
     """From inside a step hook: the innermost call of the wrapper that torch puts around `step`."""
     return next(frame for frame in frames if frame.f_globals.get("__name__") == "torch.optim.optimizer")
+
+
+def is_last_step_pre_hook(hook: Callable[..., Any], optimizer: torch.optim.Optimizer) -> bool:
+    from torch.optim.optimizer import _global_optimizer_pre_hooks
+
+    return [*_global_optimizer_pre_hooks.values(), *optimizer._optimizer_step_pre_hooks.values()][-1] is hook
+
+
+def is_compiled_call(frames: Iterable[FrameType]) -> bool:
+    """Whether one of the frames is a call of what `torch.compile` returned."""
+    return any(frame.f_code.co_name == "compile_wrapper" for frame in frames)
 
 
 # Other people's wrappers and tensors, for checkpoints

@@ -88,6 +88,13 @@ class Pool:
                     buffer.memory.record_stream(stream)
             self._buffers = kept
 
+    def disown(self, stream: torch.Stream) -> None:
+        """Let each buffer go to the allocator with its last view. `stream` has waited for all work on them."""
+        with self._lock:
+            for buffer in self._buffers:
+                buffer.memory.record_stream(stream)
+            self._buffers = []
+
     def _grow(self, nbytes: int) -> _Buffer:
         try:
             memory = self._allocate(nbytes)

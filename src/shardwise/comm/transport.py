@@ -78,3 +78,14 @@ class Transport:
             mesh.across_shards.reduce_scatter(total, whole, add, self.scratch_pool.lease)
 
         return mesh.comm_stream.submit(job)
+
+    def sum_replicas(self, total: torch.Tensor, dtype: torch.dtype) -> Work:
+        """Start to replace `total` by its sum over the copies of the model, taken in `dtype`."""
+        mesh = self.mesh
+
+        def job() -> None:
+            mesh.across_replicas.all_reduce(summed := total.to(mesh.device, dtype))
+            if summed is not total:
+                total.copy_(summed)
+
+        return mesh.comm_stream.submit(job)

@@ -2,6 +2,9 @@
 
 backward --accumulate--> unsharded_grad (whole, this rank's) --reduce--> sharded_grad (all ranks') --deliver--> .grad
                                    `--push, through the fallback--> pushed_grad -----------------------'
+
+With replicas, `sharded_grad` is summed over them once a step: behind what is foreseen to be the step's last reduction,
+or else at delivery. If more comes after that sum, the first replica keeps it and the others start again from zero.
 """
 
 from collections.abc import Sequence
@@ -14,6 +17,7 @@ from shardwise.comm.control.fallback import Answer
 from shardwise.comm.pool import Pool
 from shardwise.comm.stream import Work
 from shardwise.comm.transport import Transport
+from shardwise.engine.cadence import Cadence
 from shardwise.engine.sharding import Sharding
 from shardwise.layout import FlatLayout
 from shardwise.planning.precision import compute_dtype, reduce_dtype
@@ -56,6 +60,9 @@ class Bucket:
         self._sharded_grad: torch.Tensor | None = None
         self._pushed_grad: torch.Tensor | None = None
         self._zeros: torch.Tensor | None = None
+        self._reductions = Cadence()  # the same on all ranks, since each takes part in every one
+        self._summed_over_replicas = False
+        self._unscheduled = 1 << len(layout.placements)  # in `used`: a gradient reached its owner by another way
         elsewhere = settings.host_memory
         self.grad_pool = Pool(lambda n: elsewhere(n, torch.uint8)) if elsewhere else Pool.on(self.flat.local.device)
 
@@ -63,9 +70,10 @@ class Bucket:
         self.grad_dtype = dtype
         self.reduce_dtype = reduce_dtype(self.sharding.settings.precision, dtype, self.exempt)
         # Dividing by the number of ranks before the sum keeps 16 bits from overflowing. Otherwise it is done then only
-        # if it is exact, and the copy into the bucket can do it for nothing.
+        # if it is exact, and the copies into the bucket, where they are not batched, can do it for nothing.
         ranks = self.sharding.group.size
         free = ranks.bit_count() == 1 and self.compute_dtype.itemsize >= self.reduce_dtype.itemsize
+        free &= any(place.numel * self.compute_dtype.itemsize > BATCHED_BYTES for place in self.layout.placements)
         early = free or min(dtype.itemsize, self.reduce_dtype.itemsize) < 4
         self._early_divisor, self._late_divisor = (ranks, 1) if early else (1, ranks)
 
@@ -76,7 +84,8 @@ class Bucket:
 
     def open(self) -> None:
         self._zeros = None
-        self.unsharded_grad = self.transport.gradient_pool.lease(self.layout.numel, self.reduce_dtype)
+        pool = self.grad_pool if self._reduces_in_place() else self.transport.gradient_pool
+        self.unsharded_grad = pool.lease(self.layout.numel, self.reduce_dtype)
 
     def accumulate(self, stream: torch.Stream | None) -> None:
         """Move what has arrived to the unsharded gradient. `stream` is current, and has waited for the others."""
@@ -102,23 +111,16 @@ class Bucket:
         for target, gradient in again:
             target.add_(gradient, alpha=1 / divisor)
 
-    def reduce(self) -> tuple[Work, torch.Tensor | None]:
+    def reduce(self) -> tuple[Work | None, torch.Tensor | None]:
         """Launch the reduction, of zeros if this rank has no gradient. The buffer is in use until the work is done."""
-        # Any lease may fail, so nothing changes before the last one.
-        dtype, add = self.reduce_dtype, self._sharded_grad is not None
-        total = (
-            self.grad_pool.lease(self.layout.chunk, self.grad_dtype)
-            if self._sharded_grad is None
-            else self._sharded_grad
-        )
-        whole = self._take_unsharded_grad()
-        if whole is None and self._has_own_buffer:
-            # The transport would take zeros from the gather pool, which has no buffer this large.
-            if self._zeros is None:
-                self._zeros = self.transport.gradient_pool.lease(self.layout.numel, dtype).zero_()
-            whole = self._zeros
-        work, self._sharded_grad = self.transport.reduce(total, whole, dtype, add), total
-        self.sharding.traffic["reduced"] += self.layout.numel * dtype.itemsize
+        if self.unsharded_grad is not None and self._reduces_in_place():
+            work, whole, self._sharded_grad = None, None, self._take_unsharded_grad()
+        else:
+            work, whole = self._reduce_scatter()
+        self.sharding.traffic["reduced"] += self.layout.numel * self.reduce_dtype.itemsize
+        if self.mesh.across_replicas.size > 1 and self._reductions.next_is_last:
+            work = self._sum_replicas()
+        self._reductions.count += 1
         return work, whole
 
     def as_term(self, gradient: torch.Tensor) -> torch.Tensor:
@@ -130,6 +132,8 @@ class Bucket:
         """Add to this rank's slice of that sum. No reduction may be in flight."""
         if self._sharded_grad is None:
             self._sharded_grad = self.grad_pool.lease(self.layout.chunk, self.grad_dtype).zero_()
+        self._reopen_sum()
+        self.used |= self._unscheduled
         for place, term in terms:
             self._sharded_grad[place].add_(term.to(self._sharded_grad.device))
 
@@ -137,6 +141,7 @@ class Bucket:
         """Hand the unsharded gradient to its owners through the fallback."""
         if (whole := self._take_unsharded_grad()) is not None:
             group = self.mesh.group
+            self.used |= self._unscheduled
             parts = dict(zip(self.mesh.row, whole.view(self.mesh.shards, -1).cpu(), strict=True))
             with group.control.changed:
                 self.answer(parts.pop(group.rank))
@@ -152,19 +157,27 @@ class Bucket:
 
     def deliver(self, used: int) -> None:
         """All reductions are done. `used` is the mask of the slots that got a gradient on any rank."""
+        stream = None if self.mesh.user_streams is None else self.mesh.user_streams.join()
         if used and self.slots:
-            total = self._average()
-            parameters, parts = [], []
+            total = self._average(bool(used & self._unscheduled))
+            parameters, parts, nothing = [], [], total[:0]
             for index, slot in self.slots.items():
-                if used >> index & 1 and (parameter := slot.parameter()) is not None:
+                if not used >> index & 1:
+                    continue
+                if (parameter := slot.parameter()) is not None:
+                    part = total[slot.within_slice] if slot.within_slice.stop else nothing
                     parameters.append(parameter)
-                    parts.append(total[slot.within_slice].to(slot.grad_dtype or self.dtype))
-                elif used >> index & 1:  # Another rank may still have the parameter, and names are counted in order.
+                    parts.append(part if (dtype := slot.grad_dtype or self.dtype) is part.dtype else part.to(dtype))
+                else:  # Another rank may still have the parameter, and names are counted in order.
                     grads.deliver(parameters, parts)
                     parameters, parts = [], []
                     self.new_shard(slot)
             grads.deliver(parameters, parts)
         self.used, self._sharded_grad, self._pushed_grad, self._zeros = 0, None, None, None
+        self._summed_over_replicas = False
+        self._reductions.end_step()
+        if self.slots and stream is not None and self.sharding.settings.host_memory is None:
+            self.grad_pool.disown(stream)  # After zero_grad, activations can have the room.
 
     def new_shard(self, slot: Slot) -> Shard:
         return Shard(self.sharding, self.mesh, slot.placement, slot.local, slot.label, slot).registered()
@@ -175,18 +188,48 @@ class Bucket:
         self.unsharded_grad = self._sharded_grad = self._pushed_grad = self._zeros = None
         del self.flat, self.grad_pool, self.transport
 
-    def _average(self) -> torch.Tensor:
-        mesh, total = self.mesh, self._sharded_grad
+    def _reduces_in_place(self) -> bool:
+        """With one shard, the first micro-batch's gradient is already that shard's sum."""
+        is_alike = self.reduce_dtype == self.grad_dtype and self.sharding.settings.host_memory is None
+        return self.mesh.shards == 1 and self._sharded_grad is None and is_alike
+
+    def _reduce_scatter(self) -> tuple[Work, torch.Tensor | None]:
+        # Any lease may fail, so nothing changes before the last one.
+        dtype, total = self.reduce_dtype, self._sharded_grad
+        add = total is not None and not (self._summed_over_replicas and self.mesh.replica)
         if total is None:
-            total = self.grad_pool.lease(self.layout.chunk, self.grad_dtype).zero_()
+            total = self.grad_pool.lease(self.layout.chunk, self.grad_dtype)
+        whole = self._take_unsharded_grad()
+        if whole is None and self._has_own_buffer:
+            # The transport would take zeros from the gather pool, which has no buffer this large.
+            if self._zeros is None:
+                self._zeros = self.transport.gradient_pool.lease(self.layout.numel, dtype).zero_()
+            whole = self._zeros
+        work = self.transport.reduce(total, whole, dtype, add)
+        self._sharded_grad, self._summed_over_replicas = total, False
+        return work, whole
+
+    def _sum_replicas(self) -> Work:
+        assert self._sharded_grad is not None
+        self._summed_over_replicas = True
+        self.sharding.traffic["averaged"] += self.layout.chunk * self.reduce_dtype.itemsize
+        return self.transport.sum_replicas(self._sharded_grad, self.reduce_dtype)
+
+    def _reopen_sum(self) -> None:
+        """No reduction may be in flight."""
+        if self._summed_over_replicas and self.mesh.replica and self._sharded_grad is not None:
+            self._sharded_grad.zero_()
+        self._summed_over_replicas = False
+
+    def _average(self, has_unscheduled_terms: bool) -> torch.Tensor:
+        if (total := self._sharded_grad) is None:
+            total = self._sharded_grad = self.grad_pool.lease(self.layout.chunk, self.grad_dtype).zero_()
+        if has_unscheduled_terms:
+            self._reopen_sum()
         if self._pushed_grad is not None:
             total.add_(self._pushed_grad.to(total.device))
-        if mesh.across_replicas.size > 1:
-            summed = total.to(mesh.device, self.reduce_dtype)
-            mesh.run(lambda: mesh.across_replicas.all_reduce(summed), f"averaging {self.unit.label} over replicas")
-            self.sharding.traffic["averaged"] += summed.nbytes
-            if summed is not total:
-                total.copy_(summed)
+        if self.mesh.across_replicas.size > 1 and not self._summed_over_replicas:
+            self.mesh.wait(self._sum_replicas(), f"averaging {self.unit.label} over replicas")
         return total.div_(self._late_divisor) if self._late_divisor > 1 else total
 
     def _take_unsharded_grad(self) -> torch.Tensor | None:

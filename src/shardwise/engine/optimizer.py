@@ -17,6 +17,7 @@ from shardwise.comm.control.activity import frames
 from shardwise.comm.control.barrier import Barriers, Region
 from shardwise.comm.mesh import Mesh
 from shardwise.engine import low_bit
+from shardwise.engine.local_step import local_twin
 from shardwise.layout import BLOCK
 from shardwise.tensor.assign import own_copy
 from shardwise.tensor.blockwise import BITSANDBYTES_SCALES, shard_blocks
@@ -47,7 +48,8 @@ class _Step:
         self._shown_as_stored: list[ManagedParameter] = []
         self.twin = low_bit.LocalTwin(optimizer) if low_bit.is_low_bit(optimizer) else None
 
-    def begin(self) -> None:
+    def begin(self, may_be_local: bool = False) -> Optimizer:
+        """Return the optimizer that is to make the update."""
         optimizer = self._optimizer
         rates = ", ".join(f"{group['lr']:g}" for group in optimizer.param_groups if type(group.get("lr")) is float)
         doing = f"running {type(optimizer).__name__}.step()"
@@ -63,6 +65,9 @@ class _Step:
         for sharding in self._shardings:
             kept = sharding.optimizer_state
             sharding.optimizer_state = {key: entry for key, entry in kept.items() if entry[0]() is not None}
+        is_offloaded = any(sharding.settings.host_memory for sharding in self._shardings)
+        if may_be_local and not is_offloaded and (local := local_twin(optimizer)) is not None:
+            return local
         for part, state in self._states():
             placement = part._slot.placement
             for key, value in state.items():
@@ -75,6 +80,7 @@ class _Step:
         if self.twin is not None:
             self.twin.fill(own)
         self._shown_as_stored = _show_as_stored(own)
+        return optimizer if self.twin is None else self.twin.optimizer
 
     def end(self) -> None:
         for barriers in self._meshes:
@@ -87,13 +93,15 @@ class _Step:
                 self._optimizer.state[parameter] = state
         shards: defaultdict[BaseSharding, list[Shard]] = defaultdict(list)
         for part, state in self._states():
-            for key in BITSANDBYTES_SCALES if BITSANDBYTES_SCALES[0] in state else ():
-                if key in state:
+            if BITSANDBYTES_SCALES[0] in state:
+                for key in filter(state.__contains__, BITSANDBYTES_SCALES):
                     _shard_state(part, state, key)
+            kept = shards[part._slot.sharding]
             for value in state.values():
-                for local in (value,) if type(value) in (ShardedTensor, torch.Tensor) else _all_inside(value):
-                    if type(local) is ShardedTensor:
-                        shards[part._slot.sharding].append(local._shard)
+                if type(value) is ShardedTensor:
+                    kept.append(value._shard)
+                elif type(value) is not torch.Tensor:
+                    kept += [local._shard for local in _all_inside(value) if type(local) is ShardedTensor]
         for sharding, kept in shards.items():
             sharding.optimizer_state[id(self._optimizer)] = weakref.ref(self._optimizer), kept
         for barriers in self._meshes:
@@ -232,10 +240,13 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
     running = frames(sys._getframe(1))  # Not this frame, which would then hold itself.
     _steps[:] = [step for step in _steps if step.frame in running]  # The others raised.
     step = _Step(optimizer, parts, _torch.optimizer_step_frame(running))
-    step.begin()
+    # A closure or a later hook may change what the step reads, and the compiler would meet new tensors every time.
+    is_final = all(value is None for value in (*args[1:], *kwargs.values()))
+    is_final = is_final and _torch.is_last_step_pre_hook(_pre_hook, optimizer)
+    stepper = step.begin(may_be_local=is_final and args[0] is optimizer and not _torch.is_compiled_call(running))
     _steps.append(step)
-    if step.twin is not None:
-        args = (step.twin.optimizer, *args[1:])
+    if stepper is not optimizer:
+        args = (stepper, *args[1:])
     if len(args) > 1 and callable(args[1]):
         return (args[0], functools.partial(step.around, args[1]), *args[2:]), kwargs
     if callable(closure := kwargs.get("closure")):
@@ -250,7 +261,10 @@ def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, A
             step.twin.count_step()
 
 
+_pre_hook = _torch.never_compiled(_before_step)
+
+
 @functools.cache
 def install_hooks() -> None:
-    register_optimizer_step_pre_hook(_torch.never_compiled(_before_step))
+    register_optimizer_step_pre_hook(_pre_hook)
     register_optimizer_step_post_hook(_torch.never_compiled(_after_step))

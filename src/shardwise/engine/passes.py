@@ -18,16 +18,18 @@ class Pass:
         self.doing = f"running {'backward' if backward else 'forward'}"
         self.offered = False
         self.trace: list[int] = []
+        self.trained: set[Sharding] = set()  # those that have got gradients
         self._awaited: dict[Bucket, tuple[int, int]] = {}  # a mask of the slots to come, and its place in the trace
 
     def incomplete(self) -> list[Bucket]:
         """The buckets with gradients of this pass that still wait for others."""
-        return [b for b in self._awaited if b.unsharded_grad is not None and not b.sharding.no_sync_depth]
+        return [b for b in self._awaited if b.unsharded_grad is not None and not b.sharding.defers_reductions]
 
     def got_gradient(self, bucket: Bucket, index: int) -> bool:
         """Return whether the bucket is now complete. Its reduction belongs after its last gradient."""
         if (entry := self._awaited.pop(bucket, None)) is None:
             awaited = bucket.trainable_slots()
+            self.trained.add(bucket.sharding)
         else:
             awaited, place = entry
             self.trace[place] = 0

@@ -146,7 +146,7 @@ class Scheduler:
                 complete = run is not None and run.got_gradient(bucket, slot.index)
                 if complete or run is None or gradient.nbytes > BATCHED_BYTES:
                     bucket.accumulate(stream)
-                if complete and run is not None and not bucket.sharding.no_sync_depth:
+                if complete and run is not None and not bucket.sharding.defers_reductions:
                     self._reach(run, bucket, at_hand=False)
             except NoRoom as error:
                 self._run_out(error)
@@ -284,6 +284,8 @@ class Scheduler:
                     bucket.deliver(masks.get(name, 0))
         for transport in {bucket.transport for bucket in self._touched if bucket.slots}:
             transport.shrink_pools()
+        for sharding in {bucket.sharding for bucket in self._touched}:
+            sharding.backwards.end_step()
         self._touched.clear()
 
     # Passes and their schedules
@@ -330,6 +332,8 @@ class Scheduler:
             self._abandon_pass()
             run.learn(self._find)
             self._send(run.incomplete(), run.doing)
+            for sharding in run.trained:
+                sharding.backwards.count += 1
 
     def _abandon_pass(self) -> None:
         self._pass, self._borrowed = None, []
@@ -398,7 +402,7 @@ class Scheduler:
                 at_hand = thing.unit.is_local or (stays and (thing.gathered is not None or name in staying))
                 steps.append(-name if at_hand else name)
                 staying.add(name)
-            elif not thing.sharding.no_sync_depth and thing.trainable_slots():
+            elif not thing.sharding.defers_reductions and thing.trainable_slots():
                 steps.append(name)
         return steps
 
@@ -419,9 +423,10 @@ class Scheduler:
     def _launch_reduction(self, bucket: Bucket) -> None:
         work, buffer = _traced("reduce", bucket.unit.label, self._with_room, bucket.reduce)
         self._touched[bucket] = None
-        self._latest[bucket.mesh] = work
-        if buffer is not None:
-            self._reducing.append((bucket.mesh, work, buffer))
+        if work is not None:
+            self._latest[bucket.mesh] = work
+            if buffer is not None:
+                self._reducing.append((bucket.mesh, work, buffer))
 
     def _wait(self, mesh: Mesh, work: Work, doing: str) -> bool:
         """False if a rank that is behind waits in a collective of the user's, which this one must reach."""

@@ -11,6 +11,7 @@ from shardwise import _torch
 from shardwise.comm.control.refcount import Reference
 from shardwise.comm.control.schedule import Absences
 from shardwise.comm.transport import Allocator, Transport
+from shardwise.engine.cadence import Cadence
 from shardwise.engine.spare import Spare
 from shardwise.planning.precision import Precision
 from shardwise.tensor.shard import BaseSharding
@@ -42,7 +43,8 @@ class Sharding(BaseSharding):
         self.schedules: dict[Hashable, list[int]] = {}
         self.absences: defaultdict[Hashable, Absences] = defaultdict(Absences)  # for each schedule
         self.traffic: Counter[str] = Counter()
-        self.no_sync_depth = int(settings.stage == 1)  # Above 0, whole gradients wait here until the next barrier.
+        self.no_sync_depth = 0
+        self.backwards = Cadence()  # on this rank
         self.spare: Spare | None = None
         self._warned: set[str] = set()
 
@@ -53,6 +55,11 @@ class Sharding(BaseSharding):
         reference = sharding.group.refcounts.hold(sharding)
         sharding.reference = weakref.ref(reference)
         return sharding, reference
+
+    @property
+    def defers_reductions(self) -> bool:
+        """Whether whole gradients wait on this rank, for a later backward or the next barrier."""
+        return self.no_sync_depth > 0 or (self.settings.stage == 1 and not self.backwards.next_is_last)
 
     def warn_once(self, message: str) -> None:
         if message not in self._warned:

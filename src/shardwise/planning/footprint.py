@@ -201,7 +201,9 @@ class Footprint:
             while len(self._reducing) > REDUCTIONS_IN_FLIGHT:
                 self._reducing.popleft()
             group, layout = self._trained[bucket]
-            self._staged[bucket] = self.gradient_pool.lease(layout.numel, group.reduce)
+            in_shard = self._shards == 1 and group.reduce == group.stored and not self._setup.offload.state
+            numel = 0 if in_shard and not self._adds else layout.numel
+            self._staged[bucket] = self.gradient_pool.lease(numel, group.reduce)
 
     def _reduce(self, bucket: int) -> None:
         group, layout = self._trained[bucket]

@@ -1,6 +1,7 @@
 """One call of an operator, and ways to look at its arguments."""
 
 from collections.abc import Callable, Iterable
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,8 @@ import xxhash
 from shardwise import _torch
 from shardwise.comm.device import as_bytes
 from shardwise.tensor.sharded import ShardedTensor, rebuild
+
+_T, _name_and_shape = torch.Tensor, attrgetter("_shard.name", "shape")
 
 
 class Operator:
@@ -101,6 +104,10 @@ def fingerprint(values: list[Any]) -> str:
             # Reading a scalar off an accelerator would stall every step that clips its gradients.
             if value.layout == torch.strided and (value.is_cpu or value.ndim > 0):
                 digest.update(as_bytes(value.detach().cpu().resolve_conj().resolve_neg().contiguous()).numpy().data)
+        elif isinstance(value, list | tuple) and set(map(type, value)) == {ShardedTensor}:
+            # As long as the model has tensors, so without a Python loop. A hash of integers is the same everywhere.
+            geometry = map(_name_and_shape, value), map(_T.stride, value), map(_T.storage_offset, value)
+            digest.update(str(hash(tuple(zip(*geometry, strict=True)))).encode())
         elif isinstance(value, list | tuple):
             digest.update(fingerprint(list(value)).encode())
         elif isinstance(value, torch.device):
