@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from shardwise.comm import communicator
+from shardwise.comm.control.clock import Cause
 from shardwise.comm.group import RankGroup
 from shardwise.comm.stream import CommStream, Job, Work, make_comm_stream
 
@@ -28,6 +29,7 @@ class Mesh:
             group.fallback.listeners.add(comm_stream)
         self.comm_stream = cast(CommStream, group.resources[device])
         self.user_streams = self.comm_stream.user_streams
+        group.barriers.clock.watch(device)
 
     @classmethod
     def of(cls, group: RankGroup, shards: int, device: torch.device) -> "Mesh":
@@ -37,9 +39,19 @@ class Mesh:
         return cast(Mesh, group.resources[shards, device])
 
     def wait(
-        self, work: Work, doing: str, give_up: Callable[[float], bool] | None = None, on_host: bool = False
+        self,
+        work: Work,
+        doing: str,
+        give_up: Callable[[float], bool] | None = None,
+        on_host: bool = False,
+        cause: Cause = "other",
     ) -> bool:
         """On an accelerator only the current stream waits, and so cannot give up, unless `on_host`."""
+        if work.done and work.event is None and work.error is None:
+            return True
+        return self.group.barriers.clock.timed(cause, self._wait, work, doing, give_up, on_host)
+
+    def _wait(self, work: Work, doing: str, give_up: Callable[[float], bool] | None, on_host: bool) -> bool:
         watchdog = self.group.watchdog
         if on_host and work.event is not None:
             if not watchdog.wait(work.has_ended, doing, give_up, poll=_POLL_SECONDS):

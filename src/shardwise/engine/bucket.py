@@ -40,10 +40,10 @@ class Owner(Protocol):
 class Bucket:
     name: int
 
-    def __init__(self, unit: Owner, layout: FlatLayout, dtype: torch.dtype, exempt: bool) -> None:
-        """Every rank calls this, inside a region. `exempt` weights ignore mixed precision."""
+    def __init__(self, unit: Owner, layout: FlatLayout, dtype: torch.dtype, exempt: bool, frozen: bool) -> None:
+        """Every rank calls this, inside a region. `exempt` weights ignore mixed precision. `frozen` ones may thaw."""
         self.unit, self.sharding, self.transport, self.mesh = unit, unit.sharding, unit.transport, unit.transport.mesh
-        self.layout, self.dtype, self.exempt = layout, dtype, exempt
+        self.layout, self.dtype, self.exempt, self.frozen = layout, dtype, exempt, frozen
         settings = self.sharding.settings
         self.compute_dtype = compute_dtype(settings.precision, dtype, exempt)
         self.keep_gradients_in(dtype)
@@ -60,7 +60,7 @@ class Bucket:
         self._sharded_grad: torch.Tensor | None = None
         self._pushed_grad: torch.Tensor | None = None
         self._zeros: torch.Tensor | None = None
-        self._reductions = Cadence()  # the same on all ranks, since each takes part in every one
+        self.reductions = Cadence()  # the same on all ranks, since each takes part in every one
         self._summed_over_replicas = False
         self._unscheduled = 1 << len(layout.placements)  # in `used`: a gradient reached its owner by another way
         elsewhere = settings.host_memory
@@ -118,9 +118,9 @@ class Bucket:
         else:
             work, whole = self._reduce_scatter()
         self.sharding.traffic["reduced"] += self.layout.numel * self.reduce_dtype.itemsize
-        if self.mesh.across_replicas.size > 1 and self._reductions.next_is_last:
+        if self.mesh.across_replicas.size > 1 and self.reductions.next_is_last:
             work = self._sum_replicas()
-        self._reductions.count += 1
+        self.reductions.count += 1
         return work, whole
 
     def as_term(self, gradient: torch.Tensor) -> torch.Tensor:
@@ -175,7 +175,7 @@ class Bucket:
             grads.deliver(parameters, parts)
         self.used, self._sharded_grad, self._pushed_grad, self._zeros = 0, None, None, None
         self._summed_over_replicas = False
-        self._reductions.end_step()
+        self.reductions.end_step()
         if self.slots and stream is not None and self.sharding.settings.host_memory is None:
             self.grad_pool.disown(stream)  # After zero_grad, activations can have the room.
 
@@ -229,7 +229,7 @@ class Bucket:
         if self._pushed_grad is not None:
             total.add_(self._pushed_grad.to(total.device))
         if self.mesh.across_replicas.size > 1 and not self._summed_over_replicas:
-            self.mesh.wait(self._sum_replicas(), f"averaging {self.unit.label} over replicas")
+            self.mesh.wait(self._sum_replicas(), f"averaging {self.unit.label} over replicas", cause="reductions")
         return total.div_(self._late_divisor) if self._late_divisor > 1 else total
 
     def _take_unsharded_grad(self) -> torch.Tensor | None:

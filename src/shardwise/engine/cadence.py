@@ -6,7 +6,7 @@ class Cadence:
 
     def __init__(self) -> None:
         self.count = 0
-        self._previous = 0
+        self.previous = 0  # the last step's
         self._expected: int | None = None  # only if two steps in a row were alike, which an epoch's short one is not
 
     @property
@@ -15,5 +15,5 @@ class Cadence:
 
     def end_step(self) -> None:
         if self.count:
-            self._expected = self.count if self.count == self._previous else None
-            self._previous, self.count = self.count, 0
+            self._expected = self.count if self.count == self.previous else None
+            self.previous, self.count = self.count, 0

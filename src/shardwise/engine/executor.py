@@ -31,9 +31,10 @@ class Executor:
         self._launched: set[int] = set()  # A launch may fail for memory, and `advance` is then called again.
         self._prefetched: dict[int, Gathered] = {}
 
-    def find(self, name: int, mark_will_do: bool) -> int | None:
+    def find(self, *steps: int) -> int | None:
+        """The position of the first of these that lies ahead."""
         for position in range(self.next, len(self._steps)):
-            if self._steps[position] == name or (mark_will_do and self._steps[position] == -name):
+            if self._steps[position] in steps:
                 return position
         return None
 

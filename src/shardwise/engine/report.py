@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
+from shardwise.comm.control.clock import StepTime
+from shardwise.engine.advice import advise
 from shardwise.engine.gathered import shardings_in
 from shardwise.errors import UsageError
 
@@ -31,6 +33,9 @@ class Report:
         tape_misses: Passes that left the order that was expected, and went on without prefetching.
         seconds_waited: Time spent waiting for other ranks, for all models that share them.
         late_arrivals: For each rank, how often it came last to a meeting that had waited for over a second.
+        step: Where the seconds of a typical recent step went: `arithmetic` (all but waiting, so data loading too), and
+            waiting for `gathers`, `reductions` and a `slower_rank`, usually `slowest`. None until a step was timed.
+        advice: The option that is most likely to shorten that step, if waiting is over a tenth of it.
     """
 
     world_size: int
@@ -49,6 +54,8 @@ class Report:
     seconds_waited: float
     slow_paths: tuple[SlowPath, ...]
     late_arrivals: dict[int, int] = field(default_factory=dict)
+    step: StepTime | None = None
+    advice: str | None = None
 
     def __str__(self) -> str:
         sizes = self.units.values()
@@ -63,7 +70,17 @@ class Report:
             "slow paths:" if self.slow_paths else "slow paths: none",
             *(f"  {path.count} x {path.kind}: {path.cause}" for path in self.slow_paths),
         ]
+        if (step := self.step) is not None:
+            lines.append(
+                f"a step of {_ms(step.total)}: arithmetic {_ms(step.arithmetic)}, waiting for gathers "
+                f"{_ms(step.gathers)}, for reductions {_ms(step.reductions)}, for a slower rank {_ms(step.slower_rank)}"
+            )
+            lines.append(f"to go faster: {self.advice or 'sharding costs little, so look to the model and the data'}")
         return "\n".join(lines)
+
+
+def _ms(seconds: float) -> str:
+    return f"{1000 * seconds:,.1f} ms"
 
 
 def _mib(nbytes: int) -> str:
@@ -81,6 +98,7 @@ def report(model: nn.Module) -> Report:
     state = {shard for sharding in shardings for _, kept in sharding.optimizer_state.values() for shard in kept}
     traffic = sum((sharding.traffic for sharding in shardings), Counter[str]())
     slow_paths = sum((sharding.slow_paths for sharding in shardings), Counter[tuple[str, str]]())
+    step = first.barriers.clock.typical()
     return Report(
         world_size=first.group.size,
         shards=first.mesh.shards,
@@ -98,4 +116,6 @@ def report(model: nn.Module) -> Report:
         seconds_waited=first.group.watchdog.seconds_waited,
         slow_paths=tuple(SlowPath(kind, cause, count) for (kind, cause), count in slow_paths.most_common()),
         late_arrivals={first.group.ranks[rank]: count for rank, count in first.group.barriers.late.most_common()},
+        step=step,
+        advice=None if step is None else advise(step, first),
     )

@@ -33,12 +33,15 @@ class Saver:
     @_torch.skipped_by_compiler
     def pack(self, tensor: Any) -> Any:
         local, dtensor = tensor, None
-        if type(tensor) in CLASSES:
-            if (tensor.dtype, tensor.device) == (tensor._slot.placeholder.dtype, tensor._slot.placeholder.device):
+        if type(tensor) is torch.Tensor:
+            pass
+        elif type(tensor) in CLASSES:
+            own = tensor._slot.placeholder
+            if type(tensor) not in SHARDED or (tensor.dtype, tensor.device) == (own.dtype, own.device):
                 return _Weight((tensor, _torch.version(tensor._inner), None, tensor.requires_grad))
-        elif type(tensor) is not torch.Tensor and _torch.is_dtensor(tensor):
+        elif _torch.is_dtensor(tensor):
             local, dtensor = _torch.local_tensor(tensor), _torch.dtensor_spec(tensor)
-        elif type(tensor) is not torch.Tensor and hasattr(tensor, "sharded_part"):
+        elif hasattr(tensor, "sharded_part"):
             return _Quantised((tensor,))
         is_view_of_weight = local.layout is torch.strided and _torch.storage_id(local) in pinned_buffers
         if is_view_of_weight and (handle := _handle(local, dtensor)) is not None:

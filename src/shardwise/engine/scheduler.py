@@ -18,6 +18,7 @@ import torch
 
 from shardwise import _torch
 from shardwise.comm.control.activity import frames
+from shardwise.comm.control.clock import Cause
 from shardwise.comm.control.tally import Offer
 from shardwise.comm.exchange import Exchange, Roll
 from shardwise.comm.group import RankGroup
@@ -118,10 +119,14 @@ class Scheduler:
         if not run.backward and torch.is_grad_enabled():
             self._recorded[weights.sharding.name] = None
         at_hand = weights.gathered is not None or weights.unit.is_local
-        gathered = self._reach(run, weights, at_hand) or weights.gathered
+        gathered = self._reach(run, weights, at_hand)
+        if gathered is None or len(gathered.flats) < len(weights.unit.buckets):  # That was another rank's refresh.
+            gathered = weights.gathered
         if gathered is None and at_hand:
             gathered = self._with_room(weights.take_locally)
-        if gathered is None or not self._wait(weights.mesh, gathered.work, f"gathering {weights.unit.label}"):
+        if gathered is None or not self._wait(
+            weights.mesh, gathered.work, f"gathering {weights.unit.label}", "gathers"
+        ):
             weights.sharding.took_slow_path("mailbox", "weights were needed while other ranks were elsewhere")
             gathered = weights.fetch()
         return gathered
@@ -183,8 +188,9 @@ class Scheduler:
 
     def _retire_reductions(self) -> None:
         """Wait for old reductions, whose buffers can then be used again."""
-        while len(self._reducing) > REDUCTIONS_IN_FLIGHT and self._wait(*self._reducing[0][:2], "reducing gradients"):
-            self._reducing.popleft()
+        reducing = self._reducing
+        while len(reducing) > REDUCTIONS_IN_FLIGHT and self._wait(*reducing[0][:2], "reducing gradients", "reductions"):
+            reducing.popleft()
 
     # Exchanges
 
@@ -197,7 +203,7 @@ class Scheduler:
                 self._offer(self._encode(run.schedule[run.schedule.index(exchange.name) :]), run.sharding, run.doing)
             run.offered = True
             if (executor := self._executor) is not None:
-                if (position := executor.find(exchange.name, False)) is not None:
+                if (position := executor.find(exchange.name)) is not None:
                     try:
                         executor.advance(position)
                     except NoRoom as error:
@@ -273,7 +279,7 @@ class Scheduler:
     def deliver(self, used: dict[str, str]) -> None:
         for mesh, work in self._latest.items():
             doing = "finishing the reduction of gradients"
-            _traced("wait", "reductions", mesh.wait, work, doing, None, self._waits_on_host)
+            _traced("wait", "reductions", mesh.wait, work, doing, None, self._waits_on_host, "reductions")
         self._waits_on_host = False
         self._latest.clear()
         self._reducing.clear()
@@ -347,7 +353,10 @@ class Scheduler:
         if not run.offered and thing.name in run.schedule:
             run.offered = True
             self._offer(self._encode(run.schedule[run.schedule.index(thing.name) :]), run.sharding, run.doing)
-        if (executor := self._executor) is not None and (position := executor.find(thing.name, at_hand)) is not None:
+        steps = [thing.name, -thing.name] if at_hand else [thing.name]
+        if isinstance(thing, UnitWeights) and thing is thing.unit.working and (at_hand or thing.unchanged):
+            steps.append(thing.unit.refresh.name)
+        if (executor := self._executor) is not None and (position := executor.find(*steps)) is not None:
             self._waits_on_host |= position > executor.next and executor.skips_steps(position)
             return executor.advance(position)
         if at_hand:
@@ -373,7 +382,7 @@ class Scheduler:
             for bucket in buckets:
                 bucket.sharding.took_slow_path("mailbox", "gradients were sent while other ranks were elsewhere")
                 bucket.push()
-        elif weights is not None and (position := executor.find(weights.name, False)) is not None:
+        elif weights is not None and (position := executor.find(weights.name)) is not None:
             gathered = executor.advance(position)
         self._finish_schedule()
         return gathered
@@ -400,7 +409,7 @@ class Scheduler:
             elif isinstance(thing, UnitWeights):
                 stays = thing.unit.stays_gathered and thing is thing.unit.working
                 at_hand = thing.unit.is_local or (stays and (thing.gathered is not None or name in staying))
-                steps.append(-name if at_hand else name)
+                steps.append(-name if at_hand else thing.unit.refresh.name if thing.unchanged else name)
                 staying.add(name)
             elif not thing.sharding.defers_reductions and thing.trainable_slots():
                 steps.append(name)
@@ -428,9 +437,9 @@ class Scheduler:
             if buffer is not None:
                 self._reducing.append((bucket.mesh, work, buffer))
 
-    def _wait(self, mesh: Mesh, work: Work, doing: str) -> bool:
+    def _wait(self, mesh: Mesh, work: Work, doing: str, cause: Cause) -> bool:
         """False if a rank that is behind waits in a collective of the user's, which this one must reach."""
-        return _traced("wait", doing, mesh.wait, work, doing, self._others_are_away, self._waits_on_host)
+        return _traced("wait", doing, mesh.wait, work, doing, self._others_are_away, self._waits_on_host, cause)
 
     def _others_are_away(self, seconds_waited: float) -> bool:
         return self._group.watchdog.others_are_away()

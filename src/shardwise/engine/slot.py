@@ -64,7 +64,8 @@ class BucketSlot(Slot):
                 f"{self.label} was written inside shardwise.gathered(), through a reference taken before the block or "
                 "by an optimizer. Inside the block, edit the module's own attributes; step after it"
             )
-        unit.working.gathered = unit.stored.gathered = None
+        unit.working.outdate(self.bucket)
+        unit.stored.gathered = None
 
     def hold_local_gradient(self) -> None:
         self.engine.hold_local_gradient(self)
@@ -83,7 +84,7 @@ class BucketSlot(Slot):
             raise UnsupportedError(f"{self.label} needs gradients, so it cannot become {dtype}")
         twin = next((bucket for bucket in buckets if bucket.layout is old.layout and bucket.dtype == dtype), None)
         if twin is None:
-            buckets.append(twin := Bucket(self.unit, old.layout, dtype, old.exempt))
+            buckets.append(twin := Bucket(self.unit, old.layout, dtype, old.exempt, old.frozen))
         self._move_to(twin)
         del old.slots[self.index]
         if not old.slots:
@@ -111,7 +112,7 @@ def _copy_unit(unit: Unit, memo: dict[int, Any]) -> dict[BucketSlot, Shard]:
     stays = unit.stays_gathered and not (old.spare and unit in old.spare.borrowers)
     copy, shards = Unit(memo[id(old)][0], unit.transport, unit.label, stays, unit.stationary), {}
     for bucket in unit.buckets:
-        copy.buckets.append(twin := Bucket(copy, bucket.layout, bucket.dtype, bucket.exempt))
+        copy.buckets.append(twin := Bucket(copy, bucket.layout, bucket.dtype, bucket.exempt, bucket.frozen))
         twin.flat.local.copy_(bucket.flat.local)
         for index, slot in bucket.slots.items():
             shards[slot] = twin.new_shard(BucketSlot(copy, twin, index, slot.label, slot.shape, slot.order))

@@ -26,20 +26,24 @@ class Unit:
         self.lent = 0  # the number of `gathered` blocks that hold plain copies
         self.working = UnitWeights(self, cast=True)
         self.stored = self.working if sharding.settings.precision.compute is None else UnitWeights(self, cast=False)
+        self.refresh = Refresh(self, cast=True)
         sharding.units.append(self)
 
     def keep_gathered(self, keep: bool) -> None:
         """Whether to stay gathered after use, until the next write. A rank may change that alone, at any time."""
         self.stays_gathered = keep and not self.stationary
-        if not keep and not self.working.pins:
-            self.working.gathered = None
+        if not keep:
+            self.working.unchanged = {}
+            if not self.working.pins:
+                self.working.gathered = None
 
     def free(self) -> None:
         for bucket in self.buckets:
             bucket.free()
         self.buckets = []
         self.working.gathered = self.stored.gathered = None
-        del self.working, self.stored, self.transport
+        self.working.unchanged = {}
+        del self.working, self.stored, self.refresh, self.transport
 
 
 @dataclass
@@ -61,27 +65,15 @@ class UnitWeights:
         self.unit, self.sharding, self.mesh, self._cast = unit, unit.sharding, unit.mesh, cast
         unit.sharding.group.fallback.register(self)
         self.gathered: Gathered | None = None
+        self.unchanged: dict[Bucket, torch.Tensor] = {}  # the frozen buckets, while a write has outdated the others
         self.pins = 0  # Above 0 they are in use, and may not be written.
         self._versions: list[int] = []
 
     def launch(self) -> Gathered:
         """Start the all-gathers."""
-        mesh, pool = self.mesh, self.unit.transport.gather_pool
-        keep = self.gathered is None and self._cast and self.unit.stays_gathered
-        flats, parts = {}, []
-        for bucket in self.unit.buckets:
-            flat, dtype = bucket.flat.whole, bucket.compute_dtype if self._cast else bucket.dtype
-            if not keep or flat is None or flat.dtype != dtype:
-                flat = pool.lease(bucket.layout.numel, dtype, for_stream=True)
-            flats[bucket] = flat
-            parts.append((flat, bucket.flat.local))
-            self.sharding.traffic["gathered"] += flat.nbytes
-
-        def job() -> None:
-            for flat, local in parts:
-                mesh.across_shards.all_gather(flat, local)
-
-        gathered = Gathered(flats, mesh.comm_stream.submit(job), kept=keep)
+        if keep := self.gathered is None and self._cast and self.unit.stays_gathered:
+            self.unchanged = {}
+        gathered = self._all_gather(self.unit.buckets, keep)
         if keep:
             self.gathered = gathered
         return gathered
@@ -95,17 +87,20 @@ class UnitWeights:
     def take_locally(self) -> Gathered:
         transport = self.unit.transport
         transport.await_writes()
-        flats, copies = {}, []
+        flats, copies, kept = dict(self.unchanged), [], self._cast and self.unit.stays_gathered
         for bucket in self.unit.buckets:
+            if bucket in flats:
+                continue
             source = bucket.flat.local if bucket.flat.whole is None else bucket.flat.whole
             if bucket.flat.whole is not None and source.dtype == self._dtype(bucket):
                 flats[bucket] = source
             else:
                 flats[bucket] = transport.gather_pool.lease(bucket.layout.numel, self._dtype(bucket))
                 copies.append((flats[bucket], source))
-        if not copies:
-            return Gathered(flats, Work(done=True))
-        return Gathered(flats, self.mesh.comm_stream.submit_local(lambda: [to.copy_(source) for to, source in copies]))
+        self.unchanged, work = {}, Work(done=True)
+        if copies:
+            work = self.mesh.comm_stream.submit_local(lambda: [to.copy_(source) for to, source in copies])
+        return Gathered(flats, work, kept)
 
     def fetch(self) -> Gathered:
         """Through the fallback."""
@@ -141,9 +136,47 @@ class UnitWeights:
                 self.unit.transport.undo_stray_writes(bucket.flat)
             raise written_in_use(f"a weight of {self.unit.label}")
 
+    def outdate(self, written: Bucket) -> None:
+        """Before a write. Under LoRA, what is frozen is nearly all of a unit, and need not be gathered again."""
+        if written.frozen:
+            self.unchanged = {}
+        elif self.gathered is not None and self.gathered.kept and self.unit.stays_gathered:
+            self.unchanged = {bucket: flat for bucket, flat in self.gathered.flats.items() if bucket.frozen}
+        self.gathered = None
+
     def spoil(self) -> None:
         """A module wrote into the gathered buffers, so they must not be used again."""
         self._versions = []
 
+    def _all_gather(self, buckets: list[Bucket], keep: bool) -> Gathered:
+        mesh, pool = self.mesh, self.unit.transport.gather_pool
+        flats, parts = {}, []
+        for bucket in buckets:
+            flat, dtype = bucket.flat.whole, bucket.compute_dtype if self._cast else bucket.dtype
+            if not keep or flat is None or flat.dtype != dtype:
+                flat = pool.lease(bucket.layout.numel, dtype, for_stream=True)
+            flats[bucket] = flat
+            parts.append((flat, bucket.flat.local))
+            self.sharding.traffic["gathered"] += flat.nbytes
+
+        def job() -> None:
+            for flat, local in parts:
+                mesh.across_shards.all_gather(flat, local)
+
+        return Gathered(flats, mesh.comm_stream.submit(job), kept=keep)
+
     def _dtype(self, bucket: Bucket) -> torch.dtype:
         return bucket.compute_dtype if self._cast else bucket.dtype
+
+
+class Refresh(UnitWeights):
+    """The step that gathers all but a unit's frozen buckets, for ranks that still have those."""
+
+    def launch(self) -> Gathered:
+        working = self.unit.working
+        keep = working.gathered is None and bool(working.unchanged)
+        gathered = self._all_gather([bucket for bucket in self.unit.buckets if not bucket.frozen], keep)
+        if keep:
+            gathered.flats |= working.unchanged
+            working.gathered, working.unchanged = gathered, {}
+        return gathered

@@ -185,14 +185,14 @@ class Footprint:
     def _gather(self, unit: int) -> list[torch.Tensor]:
         if unit in self._kept:
             return []
-        buffers = []
+        buffers, stays = [], self._stage < 3 or unit in self._resident or unit == self._outsized
         for group, layout in self._of_unit[unit]:
             lasting = self._is_whole(group) or self._setup.shared_memory
             if not lasting or group.compute != group.stored:
                 buffers.append(self.gather_pool.lease(layout.numel, group.compute))
-            if not self._all_at_hand:
+            if not self._all_at_hand and (group.trainable or not stays):
                 self.gathered += self._repeats * layout.numel * group.compute.itemsize
-        if self._stage < 3 or unit in self._resident or unit == self._outsized:
+        if stays:
             self._kept[unit] = buffers
         return buffers
 

@@ -42,6 +42,7 @@ class Slot(Protocol):
     engine: Engine
     sharding: BaseSharding
     unit: Any
+    bucket: Any
     label: str
     order: int  # among the model's parameters
     placement: Placement

@@ -188,7 +188,7 @@ def wrap_like(
 
 def before_edit(tensors: Sequence[ShardedTensor]) -> None:
     """Drop the gathered copies of those that are weights."""
-    for slot in {slot.unit: slot for tensor in tensors if (slot := tensor._shard.slot) is not None}.values():
+    for slot in {slot.bucket: slot for tensor in tensors if (slot := tensor._shard.slot) is not None}.values():
         slot.before_edit()
 
 

@@ -15,6 +15,7 @@ import xxhash
 
 from shardwise.comm.control import activity, tally
 from shardwise.comm.control.channel import ControlChannel
+from shardwise.comm.control.clock import StepClock
 from shardwise.comm.control.fallback import Fallback
 from shardwise.comm.control.patience import Patience
 from shardwise.comm.control.tally import Intent, Kind, Offer, Tally, Verdict
@@ -73,7 +74,7 @@ class Barriers:
         self._region: Region | None = None
         self.cleared: list[int] = []  # the gradients that have been cleared since the last barrier, by name
         self._history = [0, 0]
-        self.patience, self.late = Patience(), self._rounds.late
+        self.patience, self.late, self.clock = Patience(), self._rounds.late, StepClock()
         watchdog.in_pass = lambda: self.engine is not None and self.engine.in_pass
 
     def offer(self, offer: Offer, doing: str, training: bool = False) -> Offer | None:
@@ -285,6 +286,7 @@ class Barriers:
                     raise
             if result["used"]:
                 self.patience.end_step()
+                self.clock.end_step()
             self._watchdog.fresh_gradients = False
             if verdict is not Verdict.TOGETHER or mine["kind"] not in ("write", "attempt"):
                 self._fallback.next_write_version()  # Otherwise a region follows, and its end advances the version.
@@ -295,8 +297,10 @@ class Barriers:
             return not self._rounds.pending
 
         self.current_sync = None
+        if (busy := self.clock.busy()) is not None:
+            mine["busiest"] = [*busy, self._global_rank]
         self._rounds.post(mine)
-        if not self._watchdog.wait(over, doing, give_up):
+        if not self.clock.timed("ranks", self._watchdog.wait, over, doing, give_up):
             self._rounds.withdraw()
             self._watchdog.wait(over, doing, lambda _: self._control.closed)
         result: Tally | None = self._rounds.decision
@@ -305,6 +309,8 @@ class Barriers:
             all_write = result["offer"] is None and not result.get("shortage") and kinds == ["write"]
             self._watchdog.passed_barrier(doing, same_collectives=all_write or result["queued"] is not None)
             self.patience.in_vain.clear()
+            if busiest := result.get("busiest"):
+                self.clock.conclude(*busiest[1:])
         return result
 
     def _runnable(self, result: Tally) -> Offer | None:

@@ -10,7 +10,6 @@ import itertools
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -42,6 +41,7 @@ class Fallback:
         self.write_version = 0
         self.listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
         self._named: dict[int, weakref.ref[Any]] = {}
+        self._purge_at = 0
         self._control, self._watchdog, self._ranks = control, watchdog, ranks
         self._names = itertools.count(1)
         self._early: list[tuple[int, Message]] = []
@@ -52,7 +52,10 @@ class Fallback:
         """Give each a `name` while it lives. To be asked for, it needs `answer(attachment) -> Answer | None`."""
         for thing in things:
             thing.name = name = next(self._names)
-            self._named[name] = weakref.ref(thing, partial(self._named.pop, name))  # WeakValueDictionary is far slower.
+            self._named[name] = weakref.ref(thing)
+        if len(self._named) > self._purge_at:  # A callback for each would cost more, and every gradient has a name.
+            self._named = {name: reference for name, reference in self._named.items() if reference() is not None}
+            self._purge_at = 4 * len(self._named)
 
     def find(self, name: int) -> Any:
         """None if it has died."""

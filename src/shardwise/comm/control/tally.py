@@ -44,6 +44,7 @@ class Tally(TypedDict):
     values: list[tuple[int, Any]]
     shortage: NotRequired[str | None]  # A rank has run out of memory, and this is what all of them raise.
     for_first: NotRequired[bool]  # The values go no further than the first rank.
+    busiest: NotRequired[list[Any] | None]  # a timed step's number, the most seconds of work in it, and whose
     queued: dict[str, int] | None  # the user's collectives on each group's stream; None if ranks differ in that
 
 
@@ -65,12 +66,18 @@ def merge(first: Tally, second: Tally) -> Tally:
         "values": first["values"] + second["values"],
         "for_first": first.get("for_first", False) and second.get("for_first", False),
         "shortage": first.get("shortage") or second.get("shortage"),
+        "busiest": _merge_busiest(first.get("busiest"), second.get("busiest")),
         "queued": _merge_queued(first["queued"], second["queued"]),
     }
 
 
 def for_other_ranks(decision: Tally) -> Tally:
     return {**decision, "values": []} if decision.get("for_first") else decision
+
+
+def _merge_busiest(first: list[Any] | None, second: list[Any] | None) -> list[Any] | None:
+    """None until every rank has the figure of one step."""
+    return max(first, second) if first and second and first[0] == second[0] else None
 
 
 def _merge_queued(first: dict[str, int] | None, second: dict[str, int] | None) -> dict[str, int] | None:

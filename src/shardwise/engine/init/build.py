@@ -46,9 +46,9 @@ def shard_parameters(
             transports[plan.shards] = Transport(Mesh.of(sharding.group, plan.shards, sharding.mesh.device))  # type: ignore[arg-type]
         stays_gathered = settings.stage < 3 or index == outsized
         unit = Unit(sharding, transports[plan.shards], plan.name, stays_gathered, plan.stationary)
-        for (dtype, is_exempt, _), members in sort_into_buckets(plan.parameters, exempt).items():
+        for (dtype, is_exempt, trainable), members in sort_into_buckets(plan.parameters, exempt).items():
             layout = FlatLayout.of([p.numel() for p in members.values()], dtype.itemsize, unit.mesh.shards, plan.cuts)
-            unit.buckets.append(bucket := Bucket(unit, layout, dtype, is_exempt))
+            unit.buckets.append(bucket := Bucket(unit, layout, dtype, is_exempt, frozen=not trainable))
             slots = [BucketSlot(unit, bucket, i, name, p.shape) for i, (name, p) in enumerate(members.items())]
             fill(bucket, list(members.values()))
             for slot, parameter in zip(slots, members.values(), strict=True):
