@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -254,6 +255,16 @@ def test_frames():
     assert found[0] is found[1]
 
 
+def test_what_runs_around_a_step():
+    optimizer, first = torch.optim.SGD([nn.Parameter(torch.ones(1))]), lambda *_: None
+    with register_optimizer_step_pre_hook(first):
+        assert _torch.is_last_step_pre_hook(first, optimizer)
+        optimizer.register_step_pre_hook(lambda *_: None)
+        assert not _torch.is_last_step_pre_hook(first, optimizer)
+    ask = _torch.never_compiled(lambda: _torch.is_compiled_call(frames(sys._getframe())))
+    assert torch.compile(lambda: ask(), backend="eager")() and not ask()
+
+
 def test_a_torch_that_lacks_a_name_is_refused(monkeypatch):
     monkeypatch.setattr(torch, "__version__", "3.0.0")
     _torch.require_all()
@@ -356,5 +367,6 @@ def test_trees_and_foreach():
     assert leaves == _torch.tree_leaves(_torch.tree_unflatten(leaves, spec)) == [1, 2.0]
     assert _torch.tree_map_only(float, str, leaves) == [1, "2.0"]
     _torch.foreach_copy(targets := [torch.empty(2)], [torch.ones(2, dtype=torch.bfloat16)])
-    _torch.foreach_divide(targets, 4)
+    _torch.foreach_add(targets, 1)
+    _torch.foreach_divide(targets, 8)
     assert targets[0].tolist() == [0.25, 0.25]

@@ -17,6 +17,7 @@ from shardwise.comm.start import start_process_group
 from tests.accelerator.setups import host_waits
 from tests.contract.parity import Program, check, check_all, step_and_clear
 from tests.contract.programs import PROGRAMS, clip
+from tests.engine.test_frozen import mostly_frozen
 from tests.models import Layer, Tower, inputs, mean_square, tower
 
 
@@ -61,6 +62,9 @@ STEADY = {
     "fused and accumulated": Program(
         work=two_micro_batches, update=clip, optimizer=lambda model: torch.optim.AdamW(model.parameters(), fused=True)
     ),
+    "accumulated at stage 0": with_options(Program(work=two_micro_batches), stage=0),
+    "accumulated at stage 1": with_options(Program(work=two_micro_batches), stage=1),
+    "mostly frozen at stage 2": with_options(Program(build=mostly_frozen), stage=2),
     "an unused unit": Program(loss=lambda run: mean_square(run.model, path=[0, 1, 3])),
     "a frozen branch": Program(build=frozen_branch),
     "unused parameters": Program(build=spare_parameters),

@@ -24,7 +24,7 @@ def python_calls(function):
     return events.count("call")
 
 
-def test_a_step_on_the_tensors_of_an_8b_llama_takes_at_most_25_000_python_calls():
+def test_a_step_on_the_tensors_of_an_8b_llama_takes_at_most_23_000_python_calls():
     def job(rank):
         from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -41,7 +41,7 @@ def test_a_step_on_the_tensors_of_an_8b_llama_takes_at_most_25_000_python_calls(
 
         return min(python_calls(step) for _ in range(6))  # A long wait for the other rank adds a few.
 
-    assert max(run_ranks(job, 2)) <= 25_000
+    assert max(run_ranks(job, 2)) <= 23_000
 
 
 def test_a_bf16_gradient_is_not_cast_before_it_is_copied():

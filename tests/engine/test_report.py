@@ -1,0 +1,77 @@
+"""Where `report` says that a step's time went, and what it advises."""
+
+import time
+from dataclasses import astuple
+
+import pytest
+import torch
+
+import shardwise
+from shardwise.comm.control import clock
+from shardwise.comm.control.clock import StepClock, StepTime
+from shardwise.engine.advice import advise
+from tests.models import Layer, mean_square, tower
+from tests.ranks import run_ranks
+
+
+@pytest.mark.parametrize(
+    ("busiest", "expected"), [(10, (10, 6, 2, 1, 3)), (15, (10, 3, 1, 5, 3)), (99, (10, 0, 0, 9, 3))]
+)
+def test_waits_that_the_busiest_rank_explains_are_put_down_to_it(monkeypatch, busiest, expected):
+    now = [0.0]
+    monkeypatch.setattr(clock, "time", type("Time", (), {"monotonic": lambda: sum(now)}))
+    watch = StepClock()
+    watch.end_step()
+    for work in (10, 500, 9):  # The second has a checkpoint in it.
+        now.append(work)
+        for cause, seconds in [("gathers", 4), ("gathers", 2), ("reductions", 2), ("ranks", 1)]:
+            watch.timed(cause, now.append, seconds)
+        watch.end_step()
+        assert watch.busy()[1] == work
+        watch.conclude(busiest, 3)
+    assert astuple(watch.typical()) == expected
+
+
+def train(model, before_backward=lambda: None, micro_batches=1):
+    optimizer = torch.optim.SGD(model.parameters())
+    for _ in range(4):
+        for _ in range(micro_batches):
+            loss = mean_square(model)
+            before_backward()
+            loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model
+
+
+def test_a_slow_rank_is_named():
+    def job(rank):
+        model = shardwise.shard(tower(), units=Layer, transport="network")
+        assert shardwise.report(model).step is None
+        return shardwise.report(train(model, lambda: time.sleep(0.7 * (rank == 1))))
+
+    first, second = run_ranks(job, 2)
+    assert first.step.slowest == second.step.slowest == 1 and second.step.arithmetic >= 0.7
+    assert "Loader(cost=)" in first.advice and "rank 1" in first.advice and first.advice in str(first)
+
+
+def test_the_advice_is_an_option_that_is_not_in_use():
+    gathers, reductions = StepTime(1, 1, 0, 0, 0), StepTime(1, 0, 1, 0, 0)
+    narrow = shardwise.Precision(compute=torch.bfloat16, reduce=torch.bfloat16)
+    cases = [
+        ({}, 1, gathers, "stage=2"),
+        ({"stage": 2}, 1, gathers, 'precision="bf16"'),
+        ({"stage": 2, "precision": "bf16"}, 1, gathers, "larger micro-batches"),
+        ({"offload": "cpu"}, 1, gathers, "offload=None"),
+        ({}, 2, reductions, "shardwise.no_sync"),
+        ({"stage": 1}, 2, reductions, "precision=Precision(reduce="),
+        ({"precision": narrow}, 1, reductions, "larger micro-batches"),
+    ]
+
+    def job(rank):
+        for options, micro_batches, step, expected in cases:
+            model = train(shardwise.shard(tower(), units=Layer, **options), micro_batches=micro_batches)
+            assert advise(step, sharding := model.first.weight._slot.sharding).startswith(expected), options
+        assert advise(StepTime(1, 0.05, 0.05, 0, 0), sharding) is None
+
+    run_ranks(job, 2)
