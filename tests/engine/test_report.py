@@ -32,6 +32,38 @@ def test_waits_that_the_busiest_rank_explains_are_put_down_to_it(monkeypatch, bu
     assert astuple(watch.typical()) == expected
 
 
+def test_on_cuda_few_steps_are_timed_and_events_are_read_only_once_they_have_passed(monkeypatch):
+    queued, passed = [], [0]  # An event passes 1 ms after the one before.
+
+    class Event:
+        def __init__(self, enable_timing):
+            assert enable_timing
+
+        def record(self, stream):
+            queued.append(self)
+
+        def query(self):
+            return queued.index(self) < passed[0]
+
+        def elapsed_time(self, end):
+            assert self.query() and end.query()
+            return queued.index(end) - queued.index(self)
+
+    monkeypatch.setattr(torch.cuda, "Event", Event)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: None)
+    watch = StepClock()
+    watch.watch(torch.device("cuda", 0))
+    for _ in range(20):
+        watch.timed("gathers", lambda: None)
+        watch.end_step()
+        assert watch.busy() is None
+    assert len(queued) == 5 * 4
+    passed[0] = len(queued)
+    assert watch.busy() == (16, pytest.approx(0.002))
+    watch.conclude(0.002, 0)
+    assert watch.typical().gathers == pytest.approx(0.001)
+
+
 def train(model, before_backward=lambda: None, micro_batches=1):
     optimizer = torch.optim.SGD(model.parameters())
     for _ in range(4):

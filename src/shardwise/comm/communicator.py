@@ -57,7 +57,7 @@ class Communicator:
 
     def all_gather(self, whole: torch.Tensor, mine: torch.Tensor) -> None:
         """`mine` may be this rank's slice of `whole`, or have another dtype or device."""
-        own = self._fill_own_slice(whole, mine)
+        _fill(own := whole.narrow(0, self.index * mine.numel(), mine.numel()), mine)
         if self.size > 1:
             _torch.all_gather(self.group, as_bytes(whole), as_bytes(own)).wait()
 
@@ -93,34 +93,31 @@ class Communicator:
             options.rootRank = source
             self.group.broadcast([as_bytes(tensor)], options).wait()
 
-    def _fill_own_slice(self, whole: torch.Tensor, mine: torch.Tensor) -> torch.Tensor:
-        own = whole.view(self.size, -1)[self.index]
-        if own.data_ptr() != mine.data_ptr():
-            own.copy_(mine, non_blocking=mine.device != own.device and own.device.type != "cpu")
-        return own
-
 
 class PairwiseCommunicator(Communicator):
     """Sends and receives in place of collectives: Gloo's own all-gather and reduce-scatter take twice as long."""
 
     def all_gather(self, whole: torch.Tensor, mine: torch.Tensor) -> None:
-        self._fill_own_slice(whole, mine)
-        chunk = mine.numel()
-        self.gather_spans(whole, [(rank * chunk, (rank + 1) * chunk) for rank in range(self.size)])
+        parts = whole.tensor_split(self.size)  # In one call, since each takes the GIL from the training thread.
+        _fill(parts[self.index], mine)
+        self._gather(parts)
 
     def gather_spans(self, whole: torch.Tensor, spans: Sequence[tuple[int, int]]) -> None:
-        parts = [whole[start:stop] for start, stop in spans]
+        self._gather([whole[start:stop] for start, stop in spans])
+
+    def _gather(self, parts: Sequence[torch.Tensor]) -> None:
         peers = [(self.index + distance) % self.size for distance in range(1, self.size)]
         self._exchange(((parts[peer], peer) for peer in peers), ((parts[self.index], peer) for peer in peers))
 
     def reduce_scatter(self, total: torch.Tensor, whole: torch.Tensor, add: bool, scratch: Scratch) -> None:
         """Sums in order of rank, so that an element's rounding does not depend on which rank owns it."""
-        parts, peers = whole.view(self.size, -1), [rank for rank in range(self.size) if rank != self.index]
+        peers = [rank for rank in range(self.size) if rank != self.index]
         if self.size == 2 and not add and total.dtype == whole.dtype:
-            self._exchange([(total, peers[0])], [(parts[peers[0]], peers[0])])
-            total.add_(parts[self.index])
+            halves = whole.tensor_split(2)
+            self._exchange([(total, peers[0])], [(halves[peers[0]], peers[0])])
+            total.add_(halves[self.index])
             return
-        length = stripe_length(total.numel(), self.size)
+        parts, length = whole.view(self.size, -1), stripe_length(total.numel(), self.size)
         room = scratch(length * len(peers), whole.dtype).view(len(peers), length)
         for stripe, columns in zip(total.split(length), parts.split(length, dim=1), strict=True):
             terms = list(room[:, : stripe.numel()])
@@ -207,6 +204,11 @@ def close_backends(groups: Sequence[Backend], failed: bool) -> None:
     deadline = time.monotonic() + _SECONDS_TO_ABORT
     for thread in threads:
         thread.join(max(deadline - time.monotonic(), 0))
+
+
+def _fill(own: torch.Tensor, mine: torch.Tensor) -> None:
+    if own.data_ptr() != mine.data_ptr():
+        own.copy_(mine, non_blocking=mine.device != own.device and own.device.type != "cpu")
 
 
 def _as_real(tensor: torch.Tensor) -> torch.Tensor:

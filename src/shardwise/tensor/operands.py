@@ -11,7 +11,7 @@ from shardwise import _torch
 from shardwise.comm.device import as_bytes
 from shardwise.tensor.sharded import ShardedTensor, rebuild
 
-_T, _name_and_shape = torch.Tensor, attrgetter("_shard.name", "shape")
+_view, _name_and_shape = attrgetter("_view"), attrgetter("_shard.name", "shape")
 
 
 class Operator:
@@ -104,10 +104,9 @@ def fingerprint(values: list[Any]) -> str:
             # Reading a scalar off an accelerator would stall every step that clips its gradients.
             if value.layout == torch.strided and (value.is_cpu or value.ndim > 0):
                 digest.update(as_bytes(value.detach().cpu().resolve_conj().resolve_neg().contiguous()).numpy().data)
-        elif isinstance(value, list | tuple) and set(map(type, value)) == {ShardedTensor}:
+        elif isinstance(value, list) and set(map(type, value)) == {ShardedTensor} and not any(map(_view, value)):
             # As long as the model has tensors, so without a Python loop. A hash of integers is the same everywhere.
-            geometry = map(_name_and_shape, value), map(_T.stride, value), map(_T.storage_offset, value)
-            digest.update(str(hash(tuple(zip(*geometry, strict=True)))).encode())
+            digest.update(str(hash(tuple(map(_name_and_shape, value)))).encode())
         elif isinstance(value, list | tuple):
             digest.update(fingerprint(list(value)).encode())
         elif isinstance(value, torch.device):

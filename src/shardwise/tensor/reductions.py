@@ -46,9 +46,11 @@ def foreach_norm(call: Call) -> list[torch.Tensor]:
     kinds = {(t.dtype, t.device) if isinstance(t, ShardedTensor) and t._view is None else None for t in tensors}
     if kinds != {(first.dtype, first.device)} or order <= 0:
         return [torch.linalg.vector_norm(tensor, order, dtype=dtype) for tensor in tensors]
+    # Of most tensors a rank owns nothing. The first part stands for those.
     nothing = first._shard.local.new_zeros(1)
-    parts = [local if (local := tensor._shard.local).numel() else nothing for tensor in tensors]
-    partials = torch.stack(list(_torch.foreach_norm(parts, order, dtype=_wide(dtype or first.dtype))))
+    parts = [local for tensor in tensors if (local := tensor._shard.local).numel()]
+    zero = next(owned := iter(_torch.foreach_norm([nothing, *parts], order, dtype=_wide(dtype or first.dtype))))
+    partials = torch.stack([next(owned) if tensor._shard.local.numel() else zero for tensor in tensors])
     norms = torch.linalg.vector_norm(_exchange(first, partials, call), order, dim=0)
     return list(norms.to((dtype or first.dtype).to_real()).unbind())
 

@@ -101,8 +101,8 @@ class StepClock:
     def _mark(self) -> Any:
         if self._device.type == "cpu":
             return time.monotonic()
-        event = torch.Event(self._device, enable_timing=True)
-        event.record(torch.accelerator.current_stream(self._device))
+        event = torch.cuda.Event(enable_timing=True)
+        event.record(torch.cuda.current_stream(self._device))
         return event
 
 
