@@ -11,7 +11,7 @@ SWEPT := tests/accelerator/test_contract.py tests/contract/test_programs.py test
 # The tests start thousands of ranks, and each would compile our modules anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: docs dist test-versions demo test test-slow test-sweep test-parallel test-chaos test-models test-floors test-xla lint
+.PHONY: benchmark docs dist test-versions demo test test-slow test-sweep test-parallel test-chaos test-models test-floors test-xla lint
 
 demo: $(READY)
 	$(BIN)/shardwise train
@@ -60,6 +60,10 @@ test-floors:
 	.venv-floors/bin/pip install --quiet torch==2.13.0
 	.venv-floors/bin/pip install --quiet --constraint .venv-floors/floors.txt --editable ".[dev]"
 	.venv-floors/bin/pytest -q -n 2 -m "not slow" $(ARGS)
+
+# Rewrites the tables of docs/performance.md. Nothing else should be running.
+benchmark: $(READY)
+	$(BIN)/python benchmarks/run_all.py $(ARGS)
 
 docs: $(READY)
 	$(BIN)/mkdocs build --strict
