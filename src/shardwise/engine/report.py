@@ -88,7 +88,7 @@ def _mib(nbytes: int) -> str:
 
 
 def report(model: nn.Module) -> Report:
-    """This rank's memory, traffic and time for `model`, and every slow path that it took. Any rank may call it alone."""
+    """This rank's memory, traffic, time and slow paths for `model`. Any rank may call it alone."""
     if not (shardings := shardings_in(model)):
         raise UsageError("report() needs a model that shardwise.shard() has sharded")
     first = shardings[0]

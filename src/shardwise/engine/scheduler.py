@@ -120,13 +120,12 @@ class Scheduler:
             self._recorded[weights.sharding.name] = None
         at_hand = weights.gathered is not None or weights.unit.is_local
         gathered = self._reach(run, weights, at_hand)
-        if gathered is None or len(gathered.flats) < len(weights.unit.buckets):  # That was another rank's refresh.
+        if gathered is None or len(gathered.flats) < len(weights.unit.buckets):  # A refresh that others needed.
             gathered = weights.gathered
         if gathered is None and at_hand:
             gathered = self._with_room(weights.take_locally)
-        if gathered is None or not self._wait(
-            weights.mesh, gathered.work, f"gathering {weights.unit.label}", "gathers"
-        ):
+        doing = f"gathering {weights.unit.label}"
+        if gathered is None or not self._wait(weights.mesh, gathered.work, doing, "gathers"):
             weights.sharding.took_slow_path("mailbox", "weights were needed while other ranks were elsewhere")
             gathered = weights.fetch()
         return gathered

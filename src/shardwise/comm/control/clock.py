@@ -20,6 +20,7 @@ _Waits = list[tuple[Cause, Any, Any]]  # each with its two marks
 _T = TypeVar("_T")
 
 _STEPS_KEPT = 9
+_MOST_WAITS = 20_000  # More are an evaluation or sampling, and no typical step.
 _FIRST_STEPS, _THEN_EVERY = 4, 16  # on a GPU
 
 
@@ -58,7 +59,7 @@ class StepClock:
         before = self._mark()
         result = wait(*args)
         self._waits.append((cause, before, self._mark()))
-        if len(self._waits) > 100_000:  # An evaluation or sampling, and no typical step.
+        if len(self._waits) > _MOST_WAITS:
             self._start, self._waits = None, []
         return result
 
