@@ -8,6 +8,7 @@ does not count. DeepSpeed flattens the optimizer's tensors, and so does less in 
 """
 
 import argparse
+import importlib
 import statistics
 import time
 from functools import partial
@@ -15,7 +16,7 @@ from functools import partial
 import torch
 from engines import ENGINES
 from launch import launch
-from workloads import Workload, llama
+from workloads import HUB, Workload, llama
 
 WARM_UP, TIMED, WORDS = 3, 8, 64
 COMPARED = [engine for engine in ("plain", "ddp", "fsdp2", "deepspeed3", "shardwise-network") if engine in ENGINES]
@@ -35,6 +36,8 @@ def measure(engine: str, bf16: bool, device: torch.device) -> list[float]:
 
 def compare(bf16: bool, rounds: int) -> dict[str, list[float]]:
     """Each engine's milliseconds in each round."""
+    for module in HUB:  # once, before the ranks are forked
+        importlib.import_module(module)
     rows: dict[str, list[float]] = {engine: [] for engine in COMPARED}
     for _ in range(rounds):
         for engine, row in rows.items():

@@ -1,6 +1,5 @@
 """Starts fresh ranks for each measurement, on whatever devices there are."""
 
-import gc
 import json
 import os
 import socket
@@ -24,14 +23,13 @@ def describe(ranks: int, on_gpu: bool) -> str:
     return f"{ranks} ranks on {CARDS} GPU, Gloo" if ranks > CARDS else f"{ranks} GPU{'s' * (ranks > 1)}, NCCL"
 
 
-def launch(measure: Callable[[torch.device], Any], ranks: int, on_gpu: bool) -> list[Any]:
-    """What `measure(device)` returns on each rank, through JSON. It forks, since importing takes longer than that."""
+def launch(measure: Callable[[torch.device], Any], ranks: int, on_gpu: bool, start: str = "fork") -> list[Any]:
+    """What `measure(device)` returns on each rank. Forking is quick, but adds copied pages to the host's memory."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    gc.freeze()  # A collection in a rank would otherwise copy the pages that it shares with this process.
     with tempfile.TemporaryDirectory() as folder:
         arguments, deadline = (measure, ranks, on_gpu, port, folder), time.monotonic() + SECONDS_ALLOWED
-        started = torch.multiprocessing.start_processes(_rank, arguments, ranks, join=False, start_method="fork")
+        started = torch.multiprocessing.start_processes(_rank, arguments, ranks, join=False, start_method=start)
         while not started.join(1):
             if time.monotonic() > deadline:
                 for process in started.processes:

@@ -23,10 +23,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from chart import draw
 from engines import ENGINES, FLATTENING
 from launch import CARDS, describe, launch
-from workloads import ON_CPU, ON_GPU, VOCABULARY, WIDE, Workload, pretrained
+from workloads import HUB, ON_CPU, ON_GPU, VOCABULARY, WIDE, Workload, pretrained
 
 WARM_UP = 2
 
@@ -53,11 +52,10 @@ def peak_during(step: Callable[[], object], pids: list[int]) -> int:
 
 
 def measure(engine: str, workload: Workload, device: torch.device) -> dict[str, Any]:
-    if engine == "deepspeed3":
-        importlib.import_module("deepspeed")  # What is imported is no engine's memory.
+    for module in ("torch._dynamo", *workload.imports, *["deepspeed"] * (engine == "deepspeed3")):
+        importlib.import_module(module)  # These are no engine's memory.
     pids = [0] * dist.get_world_size()
     dist.all_gather_object(pids, os.getpid())
-    pids.append(os.getppid())  # It shares the pages of its imports with the ranks.
     before = host_bytes(pids)
     dist.barrier()
 
@@ -89,7 +87,7 @@ def compare(workload: Workload, engines: Sequence[str], ranks: int, rounds: int)
     losses = {}
     for _ in range(rounds):
         for engine, row in rows.items():
-            results = launch(partial(measure, engine, workload), ranks, on_gpu=CARDS > 0)
+            results = launch(partial(measure, engine, workload), ranks, CARDS > 0, "fork" if CARDS else "spawn")
             row["ms"].append(1000 * statistics.median(results[0]["seconds"]))
             row["mib"].append(max(result["bytes"] for result in results) / 2**20)
             if engine not in ("plain", "floor"):
@@ -112,12 +110,16 @@ def main() -> None:
     able = [engine for engine in ENGINES if not (options.muon and engine in FLATTENING)]
     if unknown := set(options.engines) - set(able):
         parser.error(f"{', '.join(unknown)} cannot run. Choose among {', '.join(able)}")
-    workload = workloads.get(options.model) or Workload(options.model, partial(pretrained, options.model), (1, 128))
+    workload = workloads.get(options.model) or Workload(
+        options.model, partial(pretrained, options.model), (1, 128), imports=HUB
+    )
     rows = compare(replace(workload, muon=options.muon), options.engines or able, options.ranks, options.rounds)
     print(f"{'engine':26}{'ms a step':>10}{'peak MiB':>10}")
     for engine, row in rows.items():
         print(f"{engine:26}{statistics.median(row['ms']):10.1f}{statistics.median(row['mib']):10.0f}")
     if options.chart:
+        from chart import draw
+
         draw({workload.title: rows}, describe(options.ranks, CARDS > 0), options.chart)
 
 

@@ -4,13 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-import peft
 import torch
 import torch.nn.functional as F
 from torch import nn
-from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
 VOCABULARY = 2048  # of the batches. A model's may be larger.
+HUB = ("peft", "transformers.models.llama.modeling_llama")  # They take seconds, so not every rank imports them.
 
 
 @dataclass(frozen=True)
@@ -23,6 +22,7 @@ class Workload:
     clips: bool = False
     fused: bool = True  # Otherwise AdamW is foreach.
     muon: bool = False
+    imports: tuple[str, ...] = ()
 
 
 class Block(nn.Module):
@@ -52,6 +52,8 @@ class Decoder(nn.Module):
 
 class CausalLM(nn.Module):
     def __init__(self, model: nn.Module, lora: bool) -> None:
+        import peft
+
         super().__init__()
         self.blocks = list(model.model.layers)
         self.model = (
@@ -64,10 +66,14 @@ class CausalLM(nn.Module):
 
 
 def pretrained(name: str, lora: bool = False) -> nn.Module:
+    from transformers import AutoModelForCausalLM
+
     return CausalLM(AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), lora)
 
 
 def llama(width: int, inner: int, depth: int, heads: tuple[int, int], words: int, lora: bool = False) -> nn.Module:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
     sizes = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": depth, "vocab_size": words}
     config = LlamaConfig(num_attention_heads=heads[0], num_key_value_heads=heads[1], **sizes)
     return CausalLM(LlamaForCausalLM(config), lora)
@@ -80,9 +86,9 @@ ON_CPU = {
     "light": Workload("60M, 128 tokens", partial(Decoder, 768, 8), (1, 128)),
     "heavy": Workload("60M, 1,024 tokens", partial(Decoder, 768, 8), (4, 256)),
     "deep": Workload("48 tiny blocks", partial(Decoder, 64, 48), (1, 64)),
-    "lora": Workload("SmolLM2-135M, LoRA, 2 x 32 tokens", _smol_lora, (1, 32), micro_batches=2, clips=True),
+    "lora": Workload("SmolLM2-135M, LoRA, 2 x 32 tokens", _smol_lora, (1, 32), 2, clips=True, imports=HUB),
 }
-WIDE = Workload("Llama 60M, 128 tokens", partial(llama, 768, 2048, 8, (12, 12), VOCABULARY), (1, 128))
+WIDE = Workload("Llama 60M, 128 tokens", partial(llama, 768, 2048, 8, (12, 12), VOCABULARY), (1, 128), imports=HUB)
 ON_GPU = {
     "1b": Workload("Llama 1.1B, 8,192 tokens", _billion, (4, 2048), bf16=True, clips=True),
     "1b-short": Workload("Llama 1.1B, 512 tokens", _billion, (1, 512), bf16=True, clips=True),
